@@ -1,0 +1,92 @@
+"""The programs that the benchmark measures: six pretrained models and two bound by memory."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A function that returns one tensor, and the arguments to call it with."""
+
+    function: Callable[..., torch.Tensor]
+    args: tuple[torch.Tensor, ...]
+
+
+def _pretrained(auto_class: str, name: str) -> Any:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    return getattr(transformers, auto_class).from_pretrained(name, dtype=torch.float32).eval()
+
+
+def padded_tokens(batch: int, length: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Token ids and a mask: the first row is full, and the others are padded."""
+    lengths = torch.randint(length // 2, length + 1, (batch, 1))
+    lengths[0] = length
+    mask = (torch.arange(length) < lengths).long()
+    return torch.randint(1000, 20000, (batch, length)) * mask, mask
+
+
+def minilm(batch: int, length: int) -> Workload:
+    model = _pretrained("AutoModel", "sentence-transformers/all-MiniLM-L6-v2")
+
+    def encode(ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+        return model(input_ids=ids, attention_mask=mask).last_hidden_state
+
+    return Workload(encode, padded_tokens(batch, length))
+
+
+def resnet() -> Workload:
+    model = _pretrained("AutoModelForImageClassification", "microsoft/resnet-50")
+    return Workload(lambda image: model(image).logits, (torch.randn(1, 3, 224, 224),))
+
+
+def dinov2() -> Workload:
+    model = _pretrained("AutoModel", "facebook/dinov2-small")
+    return Workload(lambda image: model(image).last_hidden_state, (torch.randn(1, 3, 224, 224),))
+
+
+def language_model(name: str, length: int) -> Workload:
+    model = _pretrained("AutoModelForCausalLM", name)
+    ids = torch.randint(100, 20000, (1, length))
+    return Workload(lambda ids: model(ids, use_cache=False).logits, (ids,))
+
+
+def swiglu_rms_norm() -> Workload:
+    def function(gate: torch.Tensor, up: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        hidden = F.silu(gate) * up
+        return hidden * torch.rsqrt(hidden.pow(2).mean(-1, keepdim=True) + 1e-6) * weight
+
+    return Workload(function, (torch.randn(512, 2048), torch.randn(512, 2048), torch.randn(2048)))
+
+
+def shuffle_scatter_bucketize() -> Workload:
+    def function(x: torch.Tensor, rows: torch.Tensor, boundaries: torch.Tensor) -> torch.Tensor:
+        image = torch.slice_scatter(F.pixel_shuffle(x, 2), rows, dim=2, step=2)
+        return torch.bucketize(image.transpose(2, 3), boundaries)
+
+    args = torch.randn(4, 16, 128, 128), torch.randn(4, 4, 128, 256), torch.linspace(-3, 3, 31)
+    return Workload(function, args)
+
+
+WORKLOADS: dict[str, Callable[[], Workload]] = {
+    "minilm-1x16": lambda: minilm(1, 16),
+    "minilm-8x128": lambda: minilm(8, 128),
+    "resnet-50": resnet,
+    "dinov2-small": dinov2,
+    "distilgpt2-1x64": lambda: language_model("distilbert/distilgpt2", 64),
+    "smollm2-1x32": lambda: language_model("HuggingFaceTB/SmolLM2-135M-Instruct", 32),
+    "swiglu-rms-norm": swiglu_rms_norm,
+    "shuffle-scatter-bucketize": shuffle_scatter_bucketize,
+}
+
+
+def load(name: str) -> Workload:
+    """Build a workload, with the same random inputs every time."""
+    torch.manual_seed(0)
+    return WORKLOADS[name]()

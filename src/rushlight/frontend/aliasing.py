@@ -1,0 +1,208 @@
+"""Resolves views and in-place writes into a functional trace.
+
+A tensor is a storage plus a chain of views. Reading applies the chain to the storage's current
+value. Writing folds the new value back through the chain, which gives the storage a new value.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from rushlight.frontend.compat import OpOverload
+from rushlight.frontend.recorder import Recipe, Slot
+from rushlight.frontend.spellings import pure_twin
+from rushlight.frontend.trace import (
+    Call,
+    CannotTraceError,
+    Meta,
+    NeedsAotError,
+    Tensor,
+    in_schema_order,
+    leaves,
+    map_leaves,
+    written_positions,
+)
+from rushlight.ir import ops
+from rushlight.ir.graph import Source
+from rushlight.ir.sizes import dense_order, flatten, known_le, product
+
+aten = torch.ops.aten
+
+_SAME = (aten.alias, aten.detach, aten.lift_fresh)
+_RESHAPES = (aten.view, aten._reshape_alias, aten.squeeze, aten.unsqueeze)
+_INVOLUTIONS = (aten.t, aten.transpose)
+_SCATTERS = {
+    aten.slice.Tensor: aten.slice_scatter.default,
+    aten.select.int: aten.select_scatter.default,
+}
+_MAY_REPEAT = (aten.expand, aten.unfold, aten.as_strided)
+
+
+@dataclass(eq=False)
+class Storage:
+    value: Tensor
+    input: int | None = None
+    """Which of the trace's inputs this is the memory of."""
+    written: bool = False
+
+
+@dataclass(frozen=True)
+class View:
+    op: OpOverload
+    args: tuple[Any, ...]
+    meta: Meta
+    source: Source | None = None
+
+
+@dataclass(eq=False)
+class Alias:
+    """A tensor as the user's program sees it."""
+
+    storage: Storage
+    views: tuple[View, ...] = ()
+
+    @property
+    def meta(self) -> Meta:
+        return self.views[-1].meta if self.views else self.storage.value.meta
+
+    @property
+    def may_repeat_elements(self) -> bool:
+        return any(view.op.overloadpacket in _MAY_REPEAT for view in self.views)
+
+
+class Functionaliser:
+    """Follows recipes on aliases, and gathers the functional calls that they amount to."""
+
+    def __init__(self) -> None:
+        self.calls: list[Call] = []
+        self.source: Source | None = None
+        self._viewed: dict[tuple[Tensor, int], tuple[Tensor, View]] = {}
+
+    def follow(self, recipe: Recipe, operands: Sequence[Alias]) -> Any:
+        """The recipe's result, with aliases for its tensors."""
+        slots = dict(enumerate(operands))
+        for slot, constant in recipe.constants:
+            slots[slot.number] = Alias(Storage(Tensor(slot.meta, constant)))
+
+        def resolve(leaf: Any) -> Any:
+            return slots[leaf.number] if isinstance(leaf, Slot) else leaf
+
+        for step in recipe.steps:
+            metas = [slot and slot.meta for slot in step.results]
+            results = self._apply(step.op, map_leaves(resolve, step.args), metas)
+            for slot, result in zip(step.results, results, strict=True):
+                if slot and result:
+                    slots.setdefault(slot.number, result)
+        return map_leaves(resolve, recipe.result)
+
+    def _apply(self, op: OpOverload, args: tuple[Any, ...], metas: list[Any]) -> list[Alias | None]:
+        if op is aten.copy_.default:
+            target, value = args[0], self.read(args[1])
+            if value.meta.type != target.meta.type:
+                value = self._emit(aten.copy.default, target.meta, self.read(target), value)
+            self.write(target, value)
+            return [target]
+        if op.is_view:
+            if len(metas) != 1:
+                raise CannotTraceError(f"{op} makes several views")
+            return [Alias(args[0].storage, self._chain(args[0], op, args[1:], metas[0]))]
+        if torch.Tag.inplace_view in op.tags:
+            twin = pure_twin(op)
+            if twin is None or not twin.is_view:
+                raise NeedsAotError(f"{op} changes a tensor's storage")
+            args[0].views = self._chain(args[0], twin, args[1:], metas[0])
+            return [args[0]]
+        written = [x for x in leaves([args[k] for k in written_positions(op)]) if x is not None]
+        results = [meta and Tensor(meta) for meta in metas]
+        updates = [Tensor(target.meta) for target in written]
+        read = map_leaves(lambda x: self.read(x) if isinstance(x, Alias) else x, args)
+        self.calls.append(Call(op, read, (*results, *updates), self.source))
+        for target, update in zip(written, updates, strict=True):
+            self.write(target, update)
+        return [result and Alias(Storage(result)) for result in results]
+
+    def _chain(
+        self, x: Alias, op: OpOverload, args: tuple[Any, ...], meta: Meta
+    ) -> tuple[View, ...]:
+        if op.overloadpacket in _SAME:
+            return x.views
+        if op is aten.as_strided.default:
+            return self._strided_chain(x, meta, explicit_offset=args[2] is not None)
+        return (*x.views, View(op, args, meta, self.source))
+
+    def _strided_chain(self, x: Alias, meta: Meta, explicit_offset: bool) -> tuple[View, ...]:
+        """`as_strided` looks past the views before it, at the storage laid out flat."""
+        root = x.storage.value.meta
+        order, count = dense_order(root.shape, root.strides), product(root.shape)
+        last = meta.offset + flatten([size - 1 for size in meta.shape], meta.strides)
+        # The memory around an input is out of our sight, and so is the input's place within it.
+        outside = x.storage.input is not None and (explicit_offset or not known_le(last + 1, count))
+        if order is None or outside or root.dtype != meta.dtype:
+            raise CannotTraceError("as_strided may reach beyond its operand")
+        in_order = Meta.contiguous(root.dtype, [root.shape[axis] for axis in order])
+        return (
+            View(aten.permute.default, (order,), in_order, self.source),
+            View(aten.view.default, ([count],), Meta.contiguous(root.dtype, [count]), self.source),
+            strided_view(meta, self.source),
+        )
+
+    def _emit(self, op: OpOverload, meta: Meta, *args: Any, source: Source | None = None) -> Tensor:
+        result = Tensor(meta)
+        self.calls.append(Call(op, in_schema_order(op, args, {}), (result,), source or self.source))
+        return result
+
+    def _stages(self, base: Tensor, views: Sequence[View]) -> list[Tensor]:
+        """The base, and its value after each view."""
+        stages = [base]
+        for view in views:
+            key = stages[-1], id(view)
+            if key not in self._viewed:
+                viewed = self._emit(view.op, view.meta, stages[-1], *view.args, source=view.source)
+                self._viewed[key] = viewed, view  # Holding the view keeps its identity unique.
+            stages.append(self._viewed[key][0])
+        return stages
+
+    def read(self, x: Alias) -> Tensor:
+        return self._stages(x.storage.value, x.views)[-1]
+
+    def write(self, x: Alias, value: Tensor) -> None:
+        base = x.storage.value
+        for view, parent in reversed(
+            [*zip(x.views, self._stages(base, x.views[:-1]), strict=False)]
+        ):
+            value = self._undo(view, parent, value)
+        if value.meta != base.meta:
+            value = self._emit(aten.alias.default, base.meta, value)
+        x.storage.value, x.storage.written = value, True
+
+    def _undo(self, view: View, parent: Tensor, value: Tensor) -> Tensor:
+        """`parent`, once the part of it that `view` shows has become `value`."""
+        meta, packet = parent.meta, view.op.overloadpacket
+        if view.op in _SCATTERS:
+            return self._emit(_SCATTERS[view.op], meta, parent, value, *view.args)
+        if view.op is aten.view.dtype:
+            return self._emit(view.op, meta, value, meta.dtype)
+        if packet in _RESHAPES:
+            return self._emit(aten.view.default, meta, value, list(meta.shape))
+        if packet in _INVOLUTIONS:
+            return self._emit(view.op, meta, value, *view.args)
+        if packet is aten.permute:
+            return self._emit(view.op, meta, value, ops.inverse(view.args[0]))
+        # Any other view, applied to the elements' positions, says where each one goes.
+        count = product(meta.shape)
+        positions = self._emit(aten.arange.default, Meta.contiguous(torch.int64, [count]), count)
+        shaped = Meta.contiguous(torch.int64, meta.shape)
+        positions = self._emit(aten.view.default, shaped, positions, list(meta.shape))
+        seen = replace(view.meta, dtype=torch.int64)
+        positions = self._emit(view.op, seen, positions, *view.args)
+        return self._emit(aten.put.default, meta, parent, positions, value)
+
+
+def strided_view(meta: Meta, source: Source | None = None) -> View:
+    """The view that picks a tensor out of flat memory."""
+    args = list(meta.shape), list(meta.strides), meta.offset
+    return View(aten.as_strided.default, args, meta, source)

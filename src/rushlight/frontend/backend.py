@@ -1,0 +1,130 @@
+"""The `torch.compile` back end."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import fx
+
+from rushlight import pipeline
+from rushlight.dump import Dump
+from rushlight.errors import InputError, UnsupportedError
+from rushlight.frontend import compat
+from rushlight.frontend.calling import Caller
+from rushlight.frontend.capture import Capture
+from rushlight.frontend.importer import import_trace
+from rushlight.frontend.options import Options
+from rushlight.frontend.overlap import Overlap, find_overlaps
+from rushlight.frontend.recorder import Recorder
+from rushlight.frontend.rules import RULES
+from rushlight.frontend.symbols import Symbols
+from rushlight.frontend.trace import leaves
+
+
+def backend(
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    try:
+        chosen = Options.parse(mode, options)
+        if not _needs_autograd(module):
+            compilation = _Compilation(module, chosen)
+            if not compilation.capture.needs_aot:
+                return compilation.finish()
+        return compat.through_aot_autograd(
+            module, inputs, lambda graph: _Compilation(graph, chosen).finish()
+        )
+    except (InputError, UnsupportedError) as error:
+        # Dynamo would wrap the error in one of its own, or suppress it. The call that follows at
+        # once is out of Dynamo's reach.
+        return functools.partial(_refuse, type(error), str(error))
+
+
+def _refuse(error: type[Exception], message: str, *_: Any) -> NoReturn:
+    raise error(message)
+
+
+def _needs_autograd(module: fx.GraphModule) -> bool:
+    """Whether the graph needs gradients, or holds tensors that only AOTAutograd can unwrap."""
+    return any(
+        compat.is_traceable_wrapper_subclass(value)
+        or (node.op != "placeholder" and compat.starts_or_extends_autograd(value, node))
+        for node in module.graph.nodes
+        for value in leaves(compat.example_value(node))
+        if isinstance(value, torch.Tensor)
+    )
+
+
+class _Compilation:
+    """One FX graph, on its way from capture to a function that runs it."""
+
+    def __init__(self, module: fx.GraphModule, options: Options) -> None:
+        self._module, self._options = module, options
+        self._examples = [*map(compat.example_value, module.graph.find_nodes(op="placeholder"))]
+        self._symbols = Symbols(compat.shape_env_of(self._examples))
+        self._recorder = Recorder(self._symbols, whole=RULES)
+        self._dump = Dump()
+        self.capture = self._captured(())
+
+    def _captured(self, overlaps: Sequence[Overlap]) -> Capture:
+        self._dump.stage("fx", self._module.graph)
+        return Capture(self._module, self._examples, self._recorder, overlaps)
+
+    def _compiled(self, capture: Capture, overlaps: Sequence[Overlap]) -> Caller | None:
+        trace, signature = self._dump.stage("aten", capture.trace), capture.signature
+        graph, externs = import_trace(
+            trace, signature.layout, self._recorder, capture.wrapped_floats
+        )
+        if capture.obstacles or not overlaps:
+            self._options.report([*capture.obstacles, *externs], bool(capture.obstacles))
+        if capture.obstacles:
+            return None
+        program = pipeline.compile_graph(graph, signature.layout, self._options.target, self._dump)
+        given = [symbol for overlap in overlaps for symbol in overlap.symbols]
+        return Caller(program, signature, self._examples, self._symbols, given)
+
+    def finish(self) -> Callable[..., Any]:
+        caller = self._compiled(self.capture, ())
+        if caller is None:
+            return self._module.forward
+        written = self.capture.signature.mutated
+        run = self._checking_overlap(caller, written) if written else caller.run
+        positions = [k for k, x in enumerate(self._examples) if isinstance(x, torch.Tensor)]
+        attributes, final_grad_mode = self.capture.attributes, self.capture.final_grad_mode
+
+        def call(*args: Any) -> Any:
+            results = run(args, [args[k] for k in positions] + attributes)
+            if final_grad_mode is not None:
+                torch.set_grad_enabled(final_grad_mode)
+            return results
+
+        return call
+
+    def _checking_overlap(self, plain: Caller, written: Sequence[int]) -> Callable[..., Any]:
+        variants: dict[tuple[Overlap, ...], Caller | None] = {}
+        lock, targets = threading.Lock(), frozenset(written)
+
+        def run(args: Sequence[Any], tensors: list[torch.Tensor]) -> Any:
+            overlaps = find_overlaps(tensors, targets)
+            if not overlaps:
+                return plain.run(args, tensors)
+            sizes = [size for overlap in overlaps for size in overlap.measure(tensors)]
+            with lock:
+                if overlaps not in variants:
+                    self._dump = Dump()
+                    variants[overlaps] = self._compiled(self._captured(overlaps), overlaps)
+            variant = variants[overlaps]
+            if variant is None:
+                return self._module.forward(*args)
+            # The variant bumps the first member of each group; the others may count on their own.
+            torch.autograd.graph.increment_version(tensors[k] for k in written)
+            return variant.run(args, tensors + [tensors[o.members[0]] for o in overlaps], sizes)
+
+        return run

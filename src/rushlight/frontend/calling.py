@@ -1,0 +1,144 @@
+"""Calling a compiled graph with PyTorch tensors: sizes in, outputs allocated, results rebuilt."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from rushlight.errors import InternalError
+from rushlight.frontend import compat
+from rushlight.frontend.signature import Returned, Signature
+from rushlight.frontend.symbols import Scalar, Symbols
+from rushlight.frontend.trace import Meta, leaves, map_leaves
+from rushlight.ir.sizes import Expr, Symbol, evaluate
+from rushlight.runtime.program import Runnable
+
+Reader = Callable[[Sequence[Any]], Any]
+
+
+def symbol_readers(examples: Sequence[Any]) -> dict[Any, Reader]:
+    """For each sympy symbol that a call's arguments give away, how to read it from them."""
+    readers: dict[Any, Reader] = {}
+
+    def offer(number: Any, reader: Reader) -> None:
+        if isinstance(number, torch.SymInt | torch.SymFloat):
+            for expression in compat.spellings(number):
+                if expression.is_Symbol:
+                    readers.setdefault(expression, reader)
+
+    def read(position: int, method: Callable[..., Any], *args: int) -> Reader:
+        return lambda arguments: method(arguments[position], *args)
+
+    for position, example in enumerate(examples):
+        offer(example, operator.itemgetter(position))
+    for position, example in enumerate(examples):
+        if isinstance(example, torch.Tensor):
+            offer(compat.item_of_scalar_input(example), read(position, torch.Tensor.item))
+            for axis in range(example.dim()):
+                offer(example.size(axis), read(position, torch.Tensor.size, axis))
+                offer(example.stride(axis), read(position, torch.Tensor.stride, axis))
+    return readers
+
+
+def _reader_of(expression: Any, readers: dict[Any, Reader], convert: type) -> Reader:
+    if expression in readers:
+        return readers[expression]
+    free = list(expression.free_symbols)
+    if not all(symbol in readers for symbol in free):
+        raise InternalError(f"no argument gives the value of {expression}")
+
+    @functools.lru_cache(maxsize=256)
+    def work_out(*values: Any) -> Any:
+        return convert(compat.evaluate(expression, dict(zip(free, values, strict=True))))
+
+    return lambda args: work_out(*(readers[symbol](args) for symbol in free))
+
+
+class Caller:
+    """Runs one compiled graph. `given` are the symbols whose values `run` is handed."""
+
+    def __init__(
+        self,
+        program: Runnable,
+        signature: Signature,
+        examples: Sequence[Any],
+        symbols: Symbols,
+        given: Sequence[Symbol] = (),
+    ) -> None:
+        self._program, self._signature = program, signature
+        results = list(leaves(signature.results))
+        views = [r.view for r in results if isinstance(r, Returned) and r.view]
+        metas = list(dict.fromkeys([*signature.fresh, *views]))
+        sizes = [*results, *(s for m in metas for s in (*m.shape, *m.strides, m.offset))]
+        needed = {s for size in sizes if isinstance(size, Expr) for s in size.symbols}
+        read = [symbol for symbol in {*needed, *program.symbols} if symbol not in given]
+        readers = symbol_readers(examples)
+        self._symbols = [*read, *given]
+        self._readers = [_reader_of(symbols.originals[symbol], readers, int) for symbol in read]
+        self._scalars = {
+            r: _reader_of(
+                r.expression, readers, float if isinstance(r.number, torch.SymFloat) else bool
+            )
+            for r in results
+            if isinstance(r, Scalar)
+        }
+        self._bind = functools.lru_cache(maxsize=256)(self._work_out)
+        # The commonest case needs no walk over the results.
+        plain = [(r.fresh, r.position, r.view) if isinstance(r, Returned) else r for r in results]
+        self._returns_fresh = isinstance(signature.results, tuple | list) and (
+            len(plain) == len(signature.results)
+            and plain == [(True, k, None) for k in range(len(signature.fresh))]
+        )
+
+    def _work_out(self, *values: int) -> tuple[dict[Symbol, int], list[int], list[Any]]:
+        """All that depends on the sizes alone."""
+        bound = dict(zip(self._symbols, values, strict=True))
+        fresh = [(*_concrete(meta, bound)[:2], meta.dtype) for meta in self._signature.fresh]
+        return bound, [bound[symbol] for symbol in self._program.symbols], fresh
+
+    def run(
+        self, args: Sequence[Any], tensors: list[torch.Tensor], given: Sequence[int] = ()
+    ) -> Any:
+        bound, sizes, allocations = self._bind(*[read(args) for read in self._readers], *given)
+        fresh = [compat.empty_strided(*allocation) for allocation in allocations]
+        try:
+            self._program.run(sizes, list(map(torch.Tensor.data_ptr, tensors + fresh)))
+        finally:
+            if self._signature.mutated:
+                torch.autograd.graph.increment_version(tensors[k] for k in self._signature.mutated)
+        if self._returns_fresh:
+            return fresh
+
+        @functools.cache  # A tensor that is returned twice is one object.
+        def tensor(result: Returned) -> torch.Tensor:
+            base = (fresh if result.fresh else tensors)[result.position]
+            if result.view is None:
+                return base
+            shape, strides, offset = _concrete(result.view, bound)
+            offset += int(base.storage_offset())
+            if base.dtype != result.view.dtype:
+                storage = base.untyped_storage()
+                return base.new_empty(0, dtype=result.view.dtype).set_(
+                    storage, offset, shape, strides
+                )
+            return base.detach().as_strided(shape, strides, offset)
+
+        def rebuild(leaf: Any) -> Any:
+            if isinstance(leaf, Returned):
+                return tensor(leaf)
+            if isinstance(leaf, Scalar):
+                return self._scalars[leaf](args)
+            return evaluate(leaf, bound) if isinstance(leaf, Expr) else leaf
+
+        return map_leaves(rebuild, self._signature.results)
+
+
+def _concrete(meta: Meta, bound: dict[Symbol, int]) -> tuple[tuple[int, ...], tuple[int, ...], int]:
+    shape, strides = (
+        tuple(evaluate(s, bound) for s in sizes) for sizes in (meta.shape, meta.strides)
+    )
+    return shape, strides, evaluate(meta.offset, bound)

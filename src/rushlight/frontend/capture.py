@@ -1,0 +1,220 @@
+"""Reads an FX graph, from Dynamo or from AOTAutograd, into a functional trace."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import os
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import fx
+
+from rushlight.frontend import compat
+from rushlight.frontend.aliasing import Alias, Functionaliser, Storage, View, strided_view
+from rushlight.frontend.overlap import Overlap
+from rushlight.frontend.recorder import Recorder, meta_of
+from rushlight.frontend.signature import Signature, close_trace
+from rushlight.frontend.symbols import Scalar
+from rushlight.frontend.trace import (
+    CannotTraceError,
+    Meta,
+    NeedsAotError,
+    Tensor,
+    Trace,
+    Unsupported,
+    leaves,
+    map_leaves,
+)
+from rushlight.ir.graph import Source
+
+_FRAME = re.compile(r'^\s*File "(.*)", line (\d+)', re.MULTILINE)
+_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+_NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_ASSERTIONS = ("_assert_scalar", "_check", "_check_is_size", "sym_constrain_range_for_size")
+
+
+def source_of(node: fx.Node) -> Source | None:
+    """The innermost line that led to a node, outside PyTorch itself if there is one."""
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    frames = [frame for frame in frames if not frame[0].startswith(_TORCH_FOLDER)] or frames
+    return Source(frames[-1][0], int(frames[-1][1])) if frames else None
+
+
+@functools.cache
+def _method(name: str) -> Callable[..., Any]:
+    return lambda receiver, *args, **kwargs: getattr(receiver, name)(*args, **kwargs)
+
+
+def _name(node: fx.Node) -> str:
+    target = node.target
+    return str(
+        target if isinstance(target, compat.OpOverload) else getattr(target, "__name__", target)
+    )
+
+
+class Capture:
+    """One reading of a graph. If `obstacles` is not empty afterwards, the trace is of no use."""
+
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        examples: Sequence[Any],
+        recorder: Recorder,
+        overlaps: Sequence[Overlap] = (),
+    ) -> None:
+        self.obstacles: list[Unsupported] = []
+        self.needs_aot = False
+        """Whether there are obstacles that AOTAutograd may remove."""
+        self.attributes: list[torch.Tensor] = []
+        """Tensors that the module holds. They follow the call's own as arguments."""
+        self.wrapped_floats: dict[Any, int] = {}
+        """The tensor argument in which Dynamo passes each symbolic float."""
+        self.final_grad_mode: bool | None = None
+        self._recorder = recorder
+        self._functionaliser = Functionaliser()
+        self._inputs: list[tuple[Tensor, Storage]] = []
+        self._arguments: list[Alias] = []
+        self._values: dict[fx.Node, Any] = {}
+        self._autocasts: list[Any] = []
+
+        for node, example in zip(module.graph.find_nodes(op="placeholder"), examples, strict=True):
+            self._values[node] = self._argument(example, next(map(source_of, node.users), None))
+        for node in module.graph.find_nodes(op="get_attr"):
+            attribute = operator.attrgetter(str(node.target))(module)
+            if isinstance(attribute, torch.Tensor):
+                self.attributes.append(attribute)
+            self._values[node] = self._argument(attribute, source_of(node))
+        for overlap in overlaps:
+            self._share_storage(overlap)
+        self.trace, self.signature = self._read(module.graph)
+
+    def _read(self, graph: fx.Graph) -> tuple[Trace, Signature]:
+        grad_mode = torch.is_grad_enabled()
+        starts = [alias.views for alias in self._arguments]
+        try:
+            for node in graph.nodes:
+                if node.op.startswith("call_"):
+                    self._values[node] = self._visit(node)
+            if torch.is_grad_enabled() != grad_mode:
+                self.final_grad_mode = not grad_mode
+            if self._autocasts:
+                self._blocked(CannotTraceError("an autocast region that does not end"), None)
+        finally:
+            torch.set_grad_enabled(grad_mode)
+            for autocast in reversed(self._autocasts):
+                compat.EXIT_AUTOCAST(autocast)
+        if starts != [alias.views for alias in self._arguments]:
+            self._blocked(NeedsAotError("a change to the shape of an input"), None)
+        results = self._resolve(graph.output_node().args[0])
+        return close_trace(self._functionaliser, self._inputs, self._arguments, results)
+
+    def _blocked(self, error: CannotTraceError, source: Source | None, call: str = "") -> None:
+        self.needs_aot |= isinstance(error, NeedsAotError)
+        self.obstacles.append(Unsupported(f"{call} ({error})" if call else str(error), source))
+
+    def _resolve(self, tree: Any) -> Any:
+        return map_leaves(lambda x: self._values[x] if isinstance(x, fx.Node) else x, tree)
+
+    def _input(self, meta: Meta) -> Storage:
+        tensor = Tensor(meta)
+        self._inputs.append((tensor, Storage(tensor, len(self._inputs))))
+        return self._inputs[-1][1]
+
+    def _argument(self, example: Any, source: Source | None) -> Any:
+        try:
+            value = self._stand_in(example)
+        except CannotTraceError as error:
+            self._blocked(error, source)
+            return _Unknown
+        if not isinstance(value, Alias):
+            return value
+        if (item := compat.item_of_scalar_input(example)) is not None:
+            self.wrapped_floats[compat.expression(item)] = len(self._inputs)
+        self._arguments.append(Alias(self._input(replace(value.meta, offset=0))))
+        return self._arguments[-1]
+
+    def _share_storage(self, overlap: Overlap) -> None:
+        dtype = self._arguments[overlap.members[0]].meta.dtype
+        length, *offsets = overlap.symbols
+        storage = self._input(Meta.contiguous(dtype, [length]))
+        for member, offset in zip(overlap.members, offsets, strict=True):
+            alias = self._arguments[member]
+            meta = alias.meta
+            flat = replace(storage.value.meta, dtype=meta.dtype)
+            cast = View(torch.ops.aten.view.dtype, (meta.dtype,), flat)
+            # Recipes know the argument by its own meta, whose offset is zero.
+            alias.views = (cast, replace(strided_view(replace(meta, offset=offset)), meta=meta))
+            alias.storage = storage
+
+    def _stand_in(self, example: Any) -> Any:
+        """What the trace holds for a value of which only this example is known."""
+        symbols = self._recorder.symbols
+        if isinstance(example, torch.Tensor):
+            return Alias(Storage(Tensor(meta_of(example, symbols), opaque=True)))
+        if isinstance(example, torch.SymInt):
+            return symbols.size(example)
+        return symbols.scalar(example) if isinstance(example, _NUMBERS) else example
+
+    def _visit(self, node: fx.Node) -> Any:
+        args, kwargs = self._resolve((node.args, node.kwargs))
+        source = self._functionaliser.source = source_of(node)
+        if not any(leaf is _Unknown for leaf in leaves((args, kwargs))):
+            try:
+                return self._call(node, args, kwargs)
+            except CannotTraceError as error:
+                self._blocked(error, source, _name(node))
+        # Go on as far as the examples allow, so that one report names all that is unsupported.
+        example = compat.example_value(node)
+        try:
+            return _Unknown if example is None else map_leaves(self._stand_in, example)
+        except CannotTraceError:
+            return _Unknown
+
+    def _call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        target, example = node.target, compat.example_value(node)
+        if compat.makes_data_dependent_size(node) and not self._unwraps_float(example):
+            raise CannotTraceError("a size or a number that depends on data")
+        if isinstance(example, _NUMBERS):
+            return self._stand_in(example)
+        if target is operator.getitem and isinstance(args[0], list | tuple):
+            return args[0][args[1]]
+        if (
+            target in compat.IGNORED_CALLS
+            or _name(node).removeprefix("aten.").split(".")[0] in _ASSERTIONS
+        ):
+            return None  # On sizes that come from the inputs, these have become guards.
+        if target is compat.SET_GRAD_ENABLED:
+            return compat.SET_GRAD_ENABLED(*args)
+        if target is compat.ENTER_AUTOCAST:
+            self._autocasts.append(compat.ENTER_AUTOCAST(*args))
+            return self._autocasts[-1]
+        if target is compat.EXIT_AUTOCAST:
+            return compat.EXIT_AUTOCAST(self._autocasts.pop())
+        if node.op == "call_module" or isinstance(target, compat.HigherOrderOperator):
+            raise NeedsAotError("a call of another graph")
+        function = _method(target) if isinstance(target, str) else target
+        operands = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Alias)]
+        tensor_free = not operands and not any(isinstance(x, torch.Tensor) for x in leaves(example))
+        if tensor_free and not isinstance(target, compat.OpOverload | compat.OpOverloadPacket):
+            if example is None:
+                raise NeedsAotError("it may change PyTorch's state")
+            return map_leaves(self._stand_in, example)
+        metas = map_leaves(lambda x: x.meta if isinstance(x, Alias) else x, (args, kwargs))
+        recipe = self._recorder.recipe(function, *metas)
+        if not recipe.steps and recipe.result is None:
+            raise NeedsAotError("its effect cannot be seen")
+        return self._functionaliser.follow(recipe, operands)
+
+    def _unwraps_float(self, example: Any) -> bool:
+        if not isinstance(example, torch.SymFloat):
+            return False
+        scalar = self._recorder.symbols.scalar(example)
+        return not isinstance(scalar, Scalar) or scalar.expression in self.wrapped_floats
+
+
+class _Unknown:
+    """Stands for a value that an obstacle has kept from us."""

@@ -1,0 +1,176 @@
+"""Every use of PyTorch's private modules and attributes, so that an upgrade breaks one file."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch._decomp
+import torch._refs  # Importing it registers the decompositions that it holds.
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.backends.common import aot_autograd
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
+from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+__all__ = [
+    "FakeTensorMode",
+    "HigherOrderOperator",
+    "OpOverload",
+    "OpOverloadPacket",
+    "TorchDispatchMode",
+    "is_traceable_wrapper_subclass",
+]
+
+SET_GRAD_ENABLED = torch._C._set_grad_enabled
+ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast
+EXIT_AUTOCAST = torch.amp.autocast_mode._exit_autocast
+IGNORED_CALLS = (torch._C._log_api_usage_once,)
+
+empty_strided: Callable[..., torch.Tensor] = torch._C._dynamo.guards._empty_strided_cpu
+"""`(shape, strides, dtype)`, with no trip through the dispatcher."""
+
+
+def schema(op: OpOverload) -> Any:
+    return op._schema
+
+
+def is_composite(op: OpOverload) -> bool:
+    """Whether eager PyTorch itself defines the op by calling others."""
+    name, key = op.name(), torch._C.DispatchKey.CompositeImplicitAutograd
+    return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(
+        name, key
+    )
+
+
+def decomposition(op: OpOverload) -> Callable[..., Any] | None:
+    return torch._decomp.decomposition_table.get(op)
+
+
+def fake_mode(shape_env: Any) -> FakeTensorMode:
+    return FakeTensorMode(shape_env=shape_env, allow_non_fake_inputs=True)
+
+
+@contextlib.contextmanager
+def tracing(mode: FakeTensorMode) -> Iterator[None]:
+    """Run ops on fake tensors, in such a way that a dispatch mode sees composite ops whole.
+
+    Under autocast they arrive in pieces: a mode runs below autocast, and the pieces need it.
+    """
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mode)
+        stack.enter_context(enable_python_dispatcher())
+        if not torch.is_autocast_enabled("cpu"):
+            stack.enter_context(torch._C._AutoDispatchBelowAutograd())
+        yield
+
+
+def real_tensors() -> contextlib.AbstractContextManager[Any]:
+    return unset_fake_temporarily()
+
+
+def without_autocast() -> contextlib.AbstractContextManager[Any]:
+    return torch._C._DisableAutocast()
+
+
+def known_value(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor with its data: itself, or the constant that a fake one stands for."""
+    return tensor.constant if isinstance(tensor, FakeTensor) else tensor
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether a tensor is just strided memory on the CPU."""
+    return (
+        tensor.device.type == "cpu"
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_conj() or tensor.is_neg())
+        and not tensor._is_zerotensor()
+    )
+
+
+def example_value(node: torch.fx.Node) -> Any:
+    """The fake value that Dynamo or AOTAutograd left on a node."""
+    return node.meta.get("example_value", node.meta.get("val"))
+
+
+def makes_data_dependent_size(node: torch.fx.Node) -> bool:
+    return bool(node.meta.get("unbacked_bindings"))
+
+
+def starts_or_extends_autograd(result: torch.Tensor, node: torch.fx.Node) -> bool:
+    """Whether a node's fake result has a place in an autograd graph that its operands lack.
+
+    A view of a parameter, taken without gradients, still says that it requires them.
+    """
+    if not result.requires_grad:
+        return False
+    if any(result is example_value(operand) for operand in node.all_input_nodes):
+        return torch.is_grad_enabled()
+    return not result._is_view() or torch.is_grad_enabled()
+
+
+def shape_env_of(examples: Sequence[Any]) -> Any:
+    for value in examples:
+        if isinstance(value, FakeTensor):
+            return value.fake_mode.shape_env
+        if isinstance(value, torch.SymInt | torch.SymFloat):
+            return value.node.shape_env
+    context = torch._guards.TracingContext.try_get()
+    return context.fake_mode.shape_env if context and context.fake_mode else None
+
+
+def spellings(number: Any) -> tuple[Any, Any]:
+    """A symbolic number's expression, after and before PyTorch learnt which symbols are equal."""
+    return number.node.expr, number.node._expr
+
+
+def evaluate(expression: Any, values: dict[Any, Any]) -> Any:
+    """An expression's value, with Python's arithmetic."""
+    return sympy_interp(PythonReferenceAnalysis, values, expression)
+
+
+def is_never_negative(shape_env: Any, expression: Any) -> bool:
+    return bool(shape_env.bound_sympy(expression).lower >= 0)
+
+
+def expression(number: Any) -> Any:
+    """A symbolic number's sympy expression."""
+    return number.node.expr
+
+
+def hint(number: Any) -> Any:
+    """A symbolic number's value in the example inputs, or None."""
+    return number.node.hint
+
+
+def symbol_facts(shape_env: Any, symbol: Any) -> tuple[Any, Any, Any]:
+    """A sympy symbol's least and greatest value, and its value in the example inputs or None."""
+    span = shape_env.var_to_range[symbol]
+    return span.lower, span.upper, shape_env.backed_var_to_val.get(symbol)
+
+
+def item_of_scalar_input(tensor: Any) -> Any:
+    """The SymFloat that Dynamo wrapped in this fake input, or None for an ordinary tensor."""
+    item = getattr(tensor, "item_memo", None)
+    return item if isinstance(item, torch.SymFloat) and hint(item) is not None else None
+
+
+def through_aot_autograd(
+    module: torch.fx.GraphModule, inputs: Sequence[Any], compiler: Callable[..., Any]
+) -> Callable[..., Any]:
+    """Let AOTAutograd make ATen graphs of the forward and backward passes, for `compiler`."""
+
+    def boxed(graph: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+        compiled = compiler(graph)
+
+        def call(args: list[Any]) -> Any:
+            return compiled(*args)
+
+        call._boxed_call = True  # type: ignore[attr-defined]
+        return call
+
+    return aot_autograd(fw_compiler=boxed)(module, inputs)

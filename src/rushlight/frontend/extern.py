@@ -1,0 +1,84 @@
+"""Extern calls: ops that PyTorch runs for the compiled code."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from rushlight.frontend import compat
+from rushlight.frontend.tensors import to_array, to_tensor
+from rushlight.frontend.trace import (
+    Call,
+    Meta,
+    Tensor,
+    as_python_call,
+    leaves,
+    map_leaves,
+    written_positions,
+)
+from rushlight.ir import ops
+from rushlight.ir.graph import Node, Value, make_node
+from rushlight.ir.primitives import Extern
+from rushlight.ir.sizes import Expr, dense_order, hint
+from rushlight.ir.types import Array, DType
+
+
+def must_run(call: Call) -> bool:
+    """Whether a call may matter even if nothing reads its results."""
+    random = torch.Tag.nondeterministic_seeded in call.op.tags
+    return random or call.op.namespace != "aten" or not call.results
+
+
+@dataclass(frozen=True)
+class _Operand:
+    position: int
+    order: tuple[int, ...] | None
+    """A tensor's axes in eager, from outermost to innermost. None for a number."""
+
+
+def _memory_order(meta: Meta) -> tuple[int, ...]:
+    by_stride = sorted(range(len(meta.shape)), key=lambda axis: -hint(meta.strides[axis]))
+    return tuple(dense_order(meta.shape, meta.strides) or by_stride)
+
+
+def extern_call(name: str, call: Call, args: Sequence[Any]) -> Node:
+    """`args` are the call's, with values for its tensors and symbolic floats."""
+    op, operands, originals = call.op, [], leaves(call.args)
+
+    def lift(leaf: Any) -> Any:
+        original = next(originals)
+        if not isinstance(leaf, Value | Expr):
+            return leaf
+        operands.append(leaf if isinstance(leaf, Value) else ops.as_value(leaf, DType.i64))
+        order = _memory_order(original.meta) if isinstance(original, Tensor) else None
+        return _Operand(len(operands) - 1, order)
+
+    template = map_leaves(lift, args)
+    written = written_positions(op)
+    # Only ATen's own pure ops are trusted neither to change nor to keep what they are lent.
+    must_copy = bool(written) or op.namespace != "aten"
+    present = [result is not None for result in call.results]
+
+    def run(*arrays: Array) -> list[Array]:
+        def fill(leaf: Any) -> Any:
+            if not isinstance(leaf, _Operand):
+                return leaf
+            tensor = to_tensor(arrays[leaf.position])
+            if leaf.order is None:
+                return tensor.item()
+            laid_out = tensor.permute(leaf.order)
+            if must_copy or not laid_out.is_contiguous():
+                laid_out = laid_out.clone(memory_format=torch.contiguous_format)
+            return laid_out.permute(ops.inverse(leaf.order))
+
+        filled = map_leaves(fill, template)
+        positional, keywords = as_python_call(op, filled)
+        with torch.no_grad(), compat.without_autocast():
+            returned = op(*positional, **keywords)
+        results = list(leaves(returned)) if compat.schema(op).returns else []
+        results += [x for x in leaves([filled[k] for k in written]) if x is not None]
+        return [to_array(x) for x, wanted in zip(results, present, strict=True) if wanted]
+
+    types = tuple(result.meta.type for result in call.results if result is not None)
+    return make_node(Extern(name, types, run), *operands)

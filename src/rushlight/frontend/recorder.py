@@ -1,0 +1,196 @@
+"""Expands a call into the ATen calls that it makes, once for each distinct call.
+
+A large model repeats about a hundred distinct calls, and running one on fake tensors is slow, so
+each is recorded as a `Recipe` that is cheap to follow again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from rushlight.frontend import compat
+from rushlight.frontend.compat import OpOverload
+from rushlight.frontend.spellings import respell
+from rushlight.frontend.symbols import Scalar, Symbols
+from rushlight.frontend.tensors import DTYPES
+from rushlight.frontend.trace import (
+    CannotTraceError,
+    Meta,
+    NeedsAotError,
+    in_schema_order,
+    leaves,
+    map_leaves,
+)
+from rushlight.ir.sizes import Expr
+
+aten = torch.ops.aten
+
+_FILLS = (aten.scalar_tensor, aten.full, aten.full_like, aten.new_full, aten.fill, aten.masked_fill)
+
+
+@dataclass(frozen=True, slots=True)
+class Slot:
+    """A tensor in a recipe. The call's own tensors take the first numbers."""
+
+    number: int
+    meta: Meta
+
+
+@dataclass(frozen=True)
+class Step:
+    op: OpOverload
+    args: tuple[Any, ...]
+    results: tuple[Slot | None, ...]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    constants: tuple[tuple[Slot, torch.Tensor], ...]
+    steps: tuple[Step, ...]
+    result: Any
+
+
+def meta_of(tensor: torch.Tensor, symbols: Symbols) -> Meta:
+    if tensor.dtype not in DTYPES:
+        raise CannotTraceError(f"a tensor of dtype {tensor.dtype}")
+    if not compat.is_plain(tensor):
+        kind = f"on {tensor.device}" if tensor.device.type != "cpu" else "that is not plain memory"
+        raise CannotTraceError(f"a tensor {kind}")
+    shape = tuple(map(symbols.extent, tensor.shape))
+    strides = tuple(map(symbols.size, tensor.stride()))
+    return Meta(tensor.dtype, shape, strides, symbols.size(tensor.storage_offset()))
+
+
+def _key(tree: Any) -> Hashable:
+    """Tells apart what Python's equality does not, such as 1, 1.0 and True, or 0.0 and -0.0."""
+    if isinstance(tree, list | tuple):
+        return isinstance(tree, list), *map(_key, tree)
+    if isinstance(tree, dict):
+        return dict, *((name, _key(item)) for name, item in tree.items())
+    if isinstance(tree, slice):
+        return slice, _key((tree.start, tree.stop, tree.step))
+    return type(tree), repr(tree) if isinstance(tree, float | complex) else tree
+
+
+class Recorder:
+    """Makes and remembers the recipes of one graph. Composite ops in `whole` stay in one piece."""
+
+    def __init__(self, symbols: Symbols, whole: Container[OpOverload]) -> None:
+        self.symbols = symbols
+        self.whole = whole
+        self._mode = compat.fake_mode(symbols.shape_env)
+        self._recipes: dict[Hashable, Recipe] = {}
+
+    def recipe(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Recipe:
+        """The recipe of a call whose tensors are given as `Meta`s."""
+        autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+        state = autocast, torch.is_grad_enabled(), torch.get_default_dtype()
+        key = function, _key(args), _key(kwargs), state
+        if key not in self._recipes:
+            self._recipes[key] = self._record(function, args, kwargs)
+        return self._recipes[key]
+
+    def _record(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Recipe:
+        recording = _Recording(self)
+
+        def fake(leaf: Any) -> Any:
+            if isinstance(leaf, Meta):
+                tensor = self._fake_tensor(leaf)
+                recording.define(tensor, leaf)
+                return tensor
+            if isinstance(leaf, Expr):
+                return self.symbols.number(leaf)
+            return leaf.number if isinstance(leaf, Scalar) else leaf
+
+        with compat.tracing(self._mode):
+            fake_args, fake_kwargs = map_leaves(fake, (args, kwargs))
+            with recording:
+                result = function(*fake_args, **fake_kwargs)
+        result = map_leaves(recording.describe, result)
+        return Recipe(tuple(recording.constants), tuple(recording.steps), result)
+
+    def _fake_tensor(self, meta: Meta) -> torch.Tensor:
+        shape, strides, offset = map_leaves(
+            self.symbols.number, (meta.shape, meta.strides, meta.offset)
+        )
+        if meta.offset == 0:
+            return torch.empty_strided(shape, strides, dtype=meta.dtype, device="cpu")
+        span = offset + 1 + sum(size * step for size, step in zip(shape, strides, strict=True))
+        return torch.empty(span, dtype=meta.dtype, device="cpu").as_strided(shape, strides, offset)
+
+
+class _Recording(compat.TorchDispatchMode):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+        self.steps: list[Step] = []
+        self.constants: list[tuple[Slot, torch.Tensor]] = []
+        self._slots: dict[int, Slot] = {}
+        self._alive: list[torch.Tensor] = []  # So that no identity is used twice.
+
+    def define(self, tensor: torch.Tensor, meta: Meta | None = None) -> Slot:
+        slot = Slot(len(self._alive), meta or meta_of(tensor, self.recorder.symbols))
+        self._slots[id(tensor)] = slot
+        self._alive.append(tensor)
+        return slot
+
+    def describe(self, leaf: Any) -> Any:
+        """A fake tensor or symbolic number as a recipe holds it."""
+        if isinstance(leaf, torch.SymInt):
+            return self.recorder.symbols.size(leaf)
+        if isinstance(leaf, torch.SymFloat | torch.SymBool):
+            return self.recorder.symbols.scalar(leaf)
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        if id(leaf) not in self._slots:
+            value = compat.known_value(leaf)
+            if value is None:
+                raise NeedsAotError("a tensor that no op made")
+            self.constants.append((self.define(leaf), value))
+        return self._slots[id(leaf)]
+
+    def __torch_dispatch__(
+        self, op: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if op.namespace == "prim" or op.overloadpacket.__name__.startswith("sym_"):
+            return op(*args, **kwargs)  # It only asks about metadata.
+        ordered = in_schema_order(op, args, kwargs)
+        with self:
+            if op not in self.recorder.whole and compat.is_composite(op):
+                result = op.decompose(*args, **kwargs)
+            else:
+                result = respell(op, ordered)
+        if result is not NotImplemented:
+            return result
+        if torch.Tag.data_dependent_output in op.tags and compat.known_value(args[0]) is None:
+            raise CannotTraceError(f"the result of {op} depends on data")
+        if op.overloadpacket is aten.pow or not (
+            torch.Tag.pointwise in op.tags or op.overloadpacket in _FILLS
+        ):
+            ordered = map_leaves(_specialised, ordered)
+        described = map_leaves(self.describe, ordered)
+        result = op(*args, **kwargs)
+        self._add_step(op, described, list(leaves(result)))
+        return result
+
+    def _add_step(self, op: OpOverload, args: tuple[Any, ...], results: list[Any]) -> None:
+        if torch.Tag.inplace_view in op.tags and op is not aten.lift_fresh.default:
+            meta = meta_of(results[0], self.recorder.symbols)
+            self._slots[id(results[0])] = slot = Slot(args[0].number, meta)
+            self.steps.append(Step(op, args, (slot,)))
+        elif all(result is None or isinstance(result, torch.Tensor) for result in results):
+            declared = results if compat.schema(op).returns else []
+            slots = [r if r is None else self._slots.get(id(r)) or self.define(r) for r in declared]
+            self.steps.append(Step(op, args, tuple(slots)))
+        elif op.namespace != "aten" or any(isinstance(r, torch.Tensor) for r in results):
+            raise CannotTraceError(f"{op} returns something other than tensors")
+
+
+def _specialised(leaf: Any) -> Any:
+    """A float as a constant, under a guard. Rules take changing floats as plain operands only."""
+    return float(leaf) if isinstance(leaf, torch.SymFloat) else leaf

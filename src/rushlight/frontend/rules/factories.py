@@ -1,0 +1,59 @@
+"""Ops that make, copy or convert a tensor. PyTorch's own result type says all but the values."""
+
+from typing import Any
+
+from rushlight.frontend.rules.registry import aten, rule
+from rushlight.ir import ops
+from rushlight.ir.graph import Value
+from rushlight.ir.ops import Operand
+from rushlight.ir.types import DType, TensorType
+
+
+@rule(aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero)
+@rule(aten.empty, aten.empty_like, aten.new_empty)
+@rule(aten.empty_strided, aten.new_empty_strided, aten.empty_permuted)
+def zeros(*_: Any, out: TensorType) -> Value:
+    return ops.full(out.shape, 0, out.dtype)
+
+
+@rule(aten.ones, aten.ones_like, aten.new_ones)
+def ones(*_: Any, out: TensorType) -> Value:
+    return ops.full(out.shape, 1, out.dtype)
+
+
+@rule(aten.scalar_tensor, aten._to_copy, aten.clone, aten.alias, aten.lift_fresh_copy)
+@rule(aten.detach, aten.lift_fresh)
+def from_first(source: Operand, *_: Any, out: TensorType) -> Value:
+    return ops.full(out.shape, source, out.dtype)
+
+
+@rule(aten.full, aten.full_like, aten.fill, aten.copy.default)
+def from_second(_like: Any, source: Operand, *_: Any, out: TensorType) -> Value:
+    return ops.full(out.shape, source, out.dtype)
+
+
+@rule(aten.new_full)
+def new_full(_like: Value, _shape: Any, fill: Operand, *_: Any, out: TensorType) -> Value:
+    return ops.full(out.shape, fill, out.dtype)
+
+
+@rule(aten.arange.start_step)
+def arange(start: Operand, _end: Any, step: Operand, *_: Any, out: TensorType) -> Value:
+    wide = DType.f64 if out.dtype.is_float else DType.i64
+    steps = ops.mul(ops.convert(ops.iota(out.shape), wide), ops.as_value(step, wide))
+    return ops.convert(ops.add(steps, ops.as_value(start, wide)), out.dtype)
+
+
+@rule(aten.arange.start)
+def arange_from(start: Operand, *_: Any, out: TensorType) -> Value:
+    return arange(start, None, 1, out=out)
+
+
+@rule(aten.arange.default)
+def arange_to(*_: Any, out: TensorType) -> Value:
+    return ops.convert(ops.iota(out.shape), out.dtype)
+
+
+@rule(aten._assert_tensor_metadata)
+def already_checked(*_: Any) -> tuple[()]:
+    return ()

@@ -1,0 +1,93 @@
+"""The `rule` decorator, and what a rule may ask about its call."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeVar
+
+import torch
+
+from rushlight.frontend import compat
+from rushlight.frontend.compat import OpOverload, OpOverloadPacket
+from rushlight.frontend.symbols import Scalar
+from rushlight.frontend.tensors import DTYPES
+from rushlight.frontend.trace import Call, Tensor, written_positions
+from rushlight.ir.graph import Node, Value, make_node
+from rushlight.ir.primitives import Check
+from rushlight.ir.sizes import Expr
+from rushlight.ir.types import DType, TensorType
+
+aten = torch.ops.aten
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Checker(Protocol):
+    def __call__(self, condition: Value, error: type[Exception], message: str) -> None: ...
+
+
+class Context:
+    """A rule receives each of these attributes that it names as a keyword-only parameter."""
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self.effects: list[Node] = []
+
+    @property
+    def outs(self) -> list[TensorType]:
+        """The types that PyTorch gives the results."""
+        return [result.meta.type for result in self._call.results if result]
+
+    @property
+    def out(self) -> TensorType:
+        return self.outs[0]
+
+    @property
+    def promoted(self) -> DType:
+        """The dtype that PyTorch promotes the first two arguments to."""
+
+        def example(arg: Any) -> Any:
+            if isinstance(arg, Tensor):
+                shape = [1] * min(len(arg.meta.shape), 1)
+                return torch.empty(shape, dtype=arg.meta.dtype, device="cpu")
+            if isinstance(arg, Scalar):
+                return True if isinstance(arg.number, torch.SymBool) else 1.0
+            return 1 if isinstance(arg, Expr) else arg
+
+        with compat.real_tensors():
+            return DTYPES[torch.result_type(*map(example, self._call.args[:2]))]
+
+    def check(self, condition: Value, error: type[Exception], message: str) -> None:
+        """Make the compiled code raise unless the condition holds everywhere."""
+        where = f" ({self._call.source})" if self._call.source else ""
+        self.effects.append(make_node(Check(error, message + where), condition))
+
+
+RULES: dict[OpOverload, Callable[[Context, Sequence[Any]], Any]] = {}
+
+
+def _overloads(op: OpOverload | OpOverloadPacket) -> list[OpOverload]:
+    if isinstance(op, OpOverload):
+        return [op]
+    overloads = [getattr(op, name) for name in op.overloads()]
+    return [o for o in overloads if not written_positions(o) and not compat.is_composite(o)]
+
+
+def rule(*ops: OpOverload | OpOverloadPacket) -> Callable[[F], F]:
+    """Register a function as the rule for some ops. `aten.add` stands for its pure overloads.
+
+    The function takes the schema's arguments by position, with values for tensors and sizes for
+    symbolic integers. It returns the results, or NotImplemented for arguments that it does not cover.
+    """
+
+    def register(function: F) -> F:
+        wanted = inspect.getfullargspec(function).kwonlyargs
+
+        def invoke(context: Context, args: Sequence[Any]) -> Any:
+            return function(*args, **{name: getattr(context, name) for name in wanted})
+
+        for op in ops:
+            RULES.update(dict.fromkeys(_overloads(op), invoke))
+        return function
+
+    return register

@@ -1,0 +1,102 @@
+"""Respells ATen calls as they are recorded, so that few kinds of view and one kind of write remain."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from rushlight.frontend import compat
+from rushlight.frontend.compat import OpOverload
+from rushlight.frontend.trace import NeedsAotError, as_python_call, written_positions
+
+aten = torch.ops.aten
+
+
+def _pieces(x: torch.Tensor, lengths: Sequence[Any], dim: int) -> list[torch.Tensor]:
+    pieces, start = [], 0
+    for length in lengths:
+        pieces.append(aten.slice.Tensor(x, dim, start, start + length))
+        start = start + length
+    return pieces
+
+
+def _split(x: torch.Tensor, length: Any, dim: int) -> list[torch.Tensor]:
+    size = x.shape[dim]
+    whole = int((size + length - 1) // length) - 1 if size != 0 else 0
+    return _pieces(x, [*[length] * whole, size - length * whole], dim)
+
+
+def _unbind(x: torch.Tensor, dim: int) -> list[torch.Tensor]:
+    return [aten.select.int(x, dim, k) for k in range(x.shape[dim])]
+
+
+def _batch_norm(
+    x: torch.Tensor, weight: Any, bias: Any, mean: Any, var: Any, training: bool, *settings: float
+) -> Any:
+    # Its schema does not admit that it updates the running statistics.
+    if not training or mean is None:
+        return NotImplemented
+    legit = aten._native_batch_norm_legit_functional.default
+    *results, new_mean, new_var = legit(x, weight, bias, mean, var, training, *settings)
+    mean.copy_(new_mean)
+    var.copy_(new_var)
+    return tuple(results)
+
+
+_SPELLINGS: dict[OpOverload, Callable[..., Any]] = {
+    aten.split.Tensor: _split,
+    aten.unsafe_split.Tensor: _split,
+    aten.split_with_sizes.default: _pieces,
+    aten.unsafe_split_with_sizes.default: _pieces,
+    aten.unbind.int: _unbind,
+    aten.native_batch_norm.default: _batch_norm,
+    aten._native_batch_norm_legit.default: _batch_norm,
+}
+
+
+@functools.cache
+def pure_twin(op: OpOverload) -> OpOverload | None:
+    """`add` for `add_` and for `add.out`; `transpose` for `transpose_`."""
+
+    def inputs(overload: OpOverload) -> list[str]:
+        return [str(p.type) for p in compat.schema(overload).arguments if not p.is_out]
+
+    packet = getattr(aten, op.overloadpacket.__name__.removesuffix("_"), None)
+    if op.namespace != "aten" or packet is None or torch.Tag.nondeterministic_seeded in op.tags:
+        return None
+    twins = (getattr(packet, name) for name in packet.overloads())
+    return next((t for t in twins if not written_positions(t) and inputs(t) == inputs(op)), None)
+
+
+def respell(op: OpOverload, args: Sequence[Any]) -> Any:
+    """Do what `op` does by calling other ops, or return NotImplemented if it stays as it is."""
+    if op in _SPELLINGS:
+        return _SPELLINGS[op](*args)
+    written = written_positions(op)
+    twin = pure_twin(op) if written and op is not aten.copy_.default else None
+    if twin is None or torch.Tag.inplace_view in op.tags:
+        return NotImplemented
+    parameters = compat.schema(op).arguments
+    if len(compat.schema(twin).returns) != len(written):
+        return NotImplemented
+    inputs = [arg for parameter, arg in zip(parameters, args, strict=True) if not parameter.is_out]
+    targets = [args[position] for position in written]
+    positional, keywords = as_python_call(twin, inputs)
+    if any(p.name == "dtype" for p in compat.schema(twin).arguments):
+        # Such an op works in the dtype of the tensor that it writes to.
+        keywords.setdefault("dtype", targets[0].dtype)
+    results = twin(*positional, **keywords)
+    for target, result in zip(targets, results if len(written) > 1 else [results], strict=True):
+        for old, new in (
+            zip(target, result, strict=True) if isinstance(target, list) else [(target, result)]
+        ):
+            if old.shape != new.shape:
+                raise NeedsAotError(f"{op} resizes a tensor")
+            old.copy_(new)
+    match len(compat.schema(op).returns):
+        case 0:
+            return None
+        case 1:
+            return targets[0]
+    return tuple(targets)

@@ -1,0 +1,169 @@
+"""The door where PyTorch's sympy expressions become our sizes and scalars."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import Any
+
+import torch
+
+from rushlight.frontend import compat
+from rushlight.ir import ops, sizes
+from rushlight.ir.graph import Value
+from rushlight.ir.sizes import Expr, Size, Symbol
+from rushlight.ir.types import DType
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """A float or a bool that is known only when the graph is called."""
+
+    expression: Any
+    number: Any = field(compare=False)
+    """PyTorch's SymFloat or SymBool."""
+
+
+_INTEGER_FUNCTIONS: dict[str, Callable[[Any, Any], Size]] = {
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "FloorDiv": operator.floordiv,
+    "CleanDiv": operator.floordiv,
+    "Mod": operator.mod,
+    "PythonMod": operator.mod,
+    "Min": sizes.minimum,
+    "Max": sizes.maximum,
+}
+
+
+class Symbols:
+    """Converts one graph's symbolic numbers, and remembers the way back."""
+
+    def __init__(self, shape_env: Any) -> None:
+        self.shape_env = shape_env
+        self.originals: dict[Symbol, Any] = {}
+        """Each symbol in sympy. A size that our algebra cannot express, such as `floor(1.15 * n)`,
+        gets a symbol of its own, whose value the caller works out."""
+        self._sizes: dict[Any, Size] = {}
+        self._numbers: dict[Expr, torch.SymInt] = {}
+
+    def size(self, number: int | torch.SymInt) -> Size:
+        if not isinstance(number, torch.SymInt):
+            return number
+        size = self._convert(compat.expression(number))
+        if isinstance(size, Expr):
+            self._numbers.setdefault(size, number)
+        return size
+
+    def extent(self, number: int | torch.SymInt) -> Size:
+        """The size of an axis. One that is 1 in the example is guarded to stay 1, as Dynamo does
+        for inputs: then an axis broadcasts exactly if its size is the integer 1."""
+        if isinstance(number, torch.SymInt) and compat.hint(number) == 1 and number == 1:
+            return 1
+        return self.size(number)
+
+    def number(self, size: Size) -> int | torch.SymInt:
+        return size if isinstance(size, int) else self._numbers[size]
+
+    def scalar(self, number: torch.SymFloat | torch.SymBool) -> Scalar | float | bool:
+        expression = compat.expression(number)
+        if expression.free_symbols:
+            return Scalar(expression, number)
+        return float(expression) if isinstance(number, torch.SymFloat) else bool(expression)
+
+    def _convert(self, expression: Any) -> Size:
+        if expression not in self._sizes:
+            size = self._exactly(expression)
+            self._sizes[expression] = self._computed(expression) if size is None else size
+        return self._sizes[expression]
+
+    def _exactly(self, expression: Any) -> Size | None:
+        name, args = type(expression).__name__, expression.args
+        if expression.is_Integer:
+            return int(expression)
+        if expression.is_Symbol:
+            low, high, hint = compat.symbol_facts(self.shape_env, expression)
+            symbol = Symbol(
+                expression.name,
+                int(low) if low.is_Integer else -math.inf,
+                int(high) if high.is_Integer else math.inf,
+                *([] if hint is None else [int(hint)]),
+            )
+            self.originals[symbol] = expression
+            return symbol
+        if name in _INTEGER_FUNCTIONS and all(arg.is_integer for arg in args):
+            return functools.reduce(_INTEGER_FUNCTIONS[name], map(self._convert, args))
+        if name in ("Pow", "PowByNatural") and args[1].is_Integer and args[1] >= 0:
+            return sizes.product([self._convert(args[0])] * int(args[1]))
+        if name == "Identity":
+            return self._convert(args[0])
+        if name in ("FloorToInt", "CeilToInt", "TruncToInt") and (ratio := self._ratio(args[0])):
+            top, bottom = ratio
+            if name == "CeilToInt":
+                return -(-top // bottom)
+            if name == "FloorToInt" or (sizes.known_le(0, top) and sizes.known_le(1, bottom)):
+                return top // bottom
+        return None
+
+    def _ratio(self, expression: Any) -> tuple[Size, Size] | None:
+        """A float expression as a ratio of sizes, if rounding cannot carry it past an integer."""
+        match type(expression).__name__, expression.args:
+            case "IntTrueDiv", (top, bottom):
+                return self._convert(top), self._convert(bottom)
+            case "ToFloat", (whole,):
+                return self._convert(whole), 1
+            case "Mul", (scale, other) if scale.is_Float and type(other).__name__ == "ToFloat":
+                top, bottom = Fraction(float(scale)).as_integer_ratio()
+                if max(abs(top), bottom) <= 1024:
+                    return self._convert(other.args[0]) * top, bottom
+        return None
+
+    def _computed(self, expression: Any) -> Symbol:
+        facts = {s: compat.symbol_facts(self.shape_env, s)[2] for s in expression.free_symbols}
+        hint = [] if None in facts.values() else [int(compat.evaluate(expression, facts))]
+        low = 0 if compat.is_never_negative(self.shape_env, expression) else -math.inf
+        symbol = Symbol(f"derived{len(self.originals)}", low, math.inf, *hint)
+        self.originals[symbol] = expression
+        return symbol
+
+    def value(self, scalar: Scalar, wrapped: dict[Any, Value]) -> Value | None:
+        """A scalar as a value of rank 0, if it can be one. `wrapped` holds the float inputs."""
+
+        def build(expression: Any) -> Value:
+            name = type(expression).__name__
+            if expression in wrapped:
+                return wrapped[expression]
+            if expression.is_number:
+                return ops.as_value(float(expression), DType.f64)
+            if expression.is_integer:
+                return ops.as_value(self._convert(expression), DType.f64)
+            operands = [build(arg) for arg in expression.args]
+            if name in ("ToFloat", "Identity"):
+                return operands[0]
+            function = _FLOAT_FUNCTIONS[name]
+            if len(operands) == 1:
+                return ops.pointwise(function, operands[0])
+            return functools.reduce(lambda a, b: ops.pointwise(function, a, b), operands)
+
+        try:
+            return build(scalar.expression)
+        except KeyError:
+            return None
+
+
+_FLOAT_FUNCTIONS = {
+    "Add": "add",
+    "Mul": "mul",
+    "FloatTrueDiv": "div",
+    "IntTrueDiv": "div",
+    "Pow": "pow",
+    "FloatPow": "pow",
+    "Min": "min",
+    "Max": "max",
+    "Abs": "abs",
+    **{f"OpaqueUnaryFn_{name}": name for name in ("sqrt", "exp", "log", "sin", "cos", "tanh")},
+}

@@ -1,0 +1,38 @@
+"""Between PyTorch's dtypes and tensors, and ours and NumPy's."""
+
+import numpy as np
+import torch
+
+from rushlight.ir.types import Array, DType
+
+DTYPES = {
+    torch.bool: DType.bool,
+    torch.int8: DType.i8,
+    torch.int16: DType.i16,
+    torch.int32: DType.i32,
+    torch.int64: DType.i64,
+    torch.uint8: DType.u8,
+    torch.uint16: DType.u16,
+    torch.uint32: DType.u32,
+    torch.uint64: DType.u64,
+    torch.float16: DType.f16,
+    torch.bfloat16: DType.bf16,
+    torch.float32: DType.f32,
+    torch.float64: DType.f64,
+}
+
+
+def to_array(tensor: torch.Tensor) -> Array:
+    """Shares the tensor's memory."""
+    if tensor.dtype is torch.bfloat16:
+        return tensor.view(torch.int16).numpy(force=True).view(DType.bf16.numpy)
+    return tensor.numpy(force=True)
+
+
+def to_tensor(array: Array) -> torch.Tensor:
+    """Shares the array's memory where PyTorch can."""
+    if not array.flags.writeable or min(array.strides, default=0) < 0:
+        array = array.copy()
+    if array.dtype == DType.bf16.numpy:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)

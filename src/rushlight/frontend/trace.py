@@ -1,0 +1,145 @@
+"""The functional ATen trace: calls that neither alias nor mutate, over tensors that never change."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from rushlight.frontend import compat
+from rushlight.frontend.compat import OpOverload
+from rushlight.frontend.tensors import DTYPES
+from rushlight.ir.graph import Source
+from rushlight.ir.sizes import Shape, Size, dense_strides
+from rushlight.ir.types import TensorType
+
+
+@dataclass(frozen=True, slots=True)
+class Meta:
+    """What eager PyTorch would know of a tensor, short of its data."""
+
+    dtype: torch.dtype
+    shape: Shape
+    strides: Shape
+    offset: Size = 0
+
+    @staticmethod
+    def contiguous(dtype: torch.dtype, shape: Sequence[Size]) -> Meta:
+        return Meta(dtype, tuple(shape), dense_strides(shape))
+
+    @property
+    def type(self) -> TensorType:
+        return TensorType(DTYPES[self.dtype], self.shape)
+
+
+@dataclass(eq=False, slots=True)
+class Tensor:
+    meta: Meta
+    constant: torch.Tensor | None = None
+    opaque: bool = False
+    """Whether it comes from a call that could not be traced. Such a trace is only reported on."""
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    op: OpOverload
+    args: tuple[Any, ...]
+    """Every argument of the schema, in its order."""
+    results: tuple[Tensor | None, ...]
+    """The op's results, flattened; then the new value of each tensor that it writes to."""
+    source: Source | None
+
+
+@dataclass(frozen=True)
+class Trace:
+    inputs: tuple[Tensor, ...]
+    calls: tuple[Call, ...]
+    outputs: tuple[Tensor, ...]
+
+    def __str__(self) -> str:
+        names: dict[Tensor, str] = {}
+
+        def name(leaf: Any) -> Any:
+            if isinstance(leaf, Tensor):
+                return _Text(names.setdefault(leaf, f"%{len(names)}"))
+            return getattr(leaf, "expression", leaf)
+
+        def define(tensor: Tensor | None) -> str:
+            return f"{name(tensor)}: {tensor.meta.type}" if tensor else "_"
+
+        lines = [f"input {define(tensor)}" for tensor in self.inputs]
+        for call in self.calls:
+            args = ", ".join(map(repr, map_leaves(name, call.args)))
+            where = f" at {json.dumps(call.source.file)}:{call.source.line}" if call.source else ""
+            lines.append(f"{', '.join(map(define, call.results))} = {call.op}({args}){where}")
+        return "\n".join([*lines, f"return {', '.join(map(name, self.outputs))}"])
+
+
+class _Text(str):
+    __repr__ = str.__str__
+
+
+@dataclass(frozen=True)
+class Unsupported:
+    """Something that Rushlight cannot compile, and where the user wrote it."""
+
+    what: str
+    source: Source | None
+
+
+class CannotTraceError(Exception):
+    """A call does something that the trace cannot hold. The message names it."""
+
+
+class NeedsAotError(CannotTraceError):
+    """The same, where AOTAutograd may rewrite the graph into one that the trace can hold."""
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Apply a function to all that is not a list, a tuple, a dict or a slice."""
+    if isinstance(tree, list):
+        return [map_leaves(function, item) for item in tree]
+    if isinstance(tree, tuple):
+        items = [map_leaves(function, item) for item in tree]
+        if hasattr(tree, "n_fields"):  # Such as torch.return_types.max, whose fields have names.
+            return type(tree)(items)
+        return type(tree)(*items) if hasattr(tree, "_fields") else tuple(items)
+    if isinstance(tree, dict):
+        return {key: map_leaves(function, item) for key, item in tree.items()}
+    if isinstance(tree, slice):
+        return slice(*map_leaves(function, [tree.start, tree.stop, tree.step]))
+    return function(tree)
+
+
+def leaves(tree: Any) -> Iterator[Any]:
+    found: list[Any] = []
+    map_leaves(found.append, tree)
+    return iter(found)
+
+
+def in_schema_order(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    """All of a call's arguments by position, defaults included."""
+    rest = compat.schema(op).arguments[len(args) :]
+    return (*args, *(kwargs.get(parameter.name, parameter.default_value) for parameter in rest))
+
+
+def as_python_call(op: OpOverload, args: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+    """The reverse of `in_schema_order`. Keywords at their defaults are left out."""
+    positional, keywords = [], {}
+    for parameter, arg in zip(compat.schema(op).arguments, args, strict=True):
+        if not parameter.kwarg_only:
+            positional.append(arg)
+        elif type(arg) is not type(parameter.default_value) or arg != parameter.default_value:
+            keywords[parameter.name] = arg
+    return positional, keywords
+
+
+def written_positions(op: OpOverload) -> list[int]:
+    """Which of its arguments an op writes to."""
+    parameters = enumerate(compat.schema(op).arguments)
+    return [
+        k for k, parameter in parameters if parameter.alias_info and parameter.alias_info.is_write
+    ]

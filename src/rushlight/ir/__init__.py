@@ -1,0 +1,1 @@
+"""The Graph: sizes, types, primitives, the verifier, the text form and the interpreter."""

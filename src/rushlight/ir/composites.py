@@ -1,0 +1,136 @@
+"""Primitives that others can express. A target claims one, or gets it from `passes.expand`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from rushlight.ir.graph import Primitive, require
+from rushlight.ir.pointwise import widened
+from rushlight.ir.primitives import exact, require_axes, without
+from rushlight.ir.sizes import known_different
+from rushlight.ir.types import Array, DType, TensorType
+
+
+@dataclass(frozen=True)
+class ArgReduce(Primitive):
+    """The position along `axis` of the first greatest (or least) element. NaN beats any number."""
+
+    axis: int
+    greatest: bool
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        (x,) = operands
+        require_axes([self.axis], x.rank)
+        require(x.dtype is not DType.bool, "not defined for bool")
+        return TensorType(DType.i64, without(x.shape, [self.axis]))
+
+    def evaluate(self, *operands: Array) -> Array:
+        x = widened(operands[0])
+        return np.asarray(x.argmax(self.axis) if self.greatest else x.argmin(self.axis))
+
+
+@dataclass(frozen=True)
+class Softmax(Primitive):
+    axis: int
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        (x,) = operands
+        require_axes([self.axis], x.rank)
+        require(x.dtype in (DType.f32, DType.f64), "takes f32 or f64")
+        return x
+
+    def evaluate(self, *operands: Array) -> Array:
+        x = exact(operands[0])
+        powers = np.exp(x - x.max(self.axis, keepdims=True, initial=-np.inf))
+        return np.asarray(powers / powers.sum(self.axis, keepdims=True))
+
+
+@dataclass(frozen=True)
+class MeanVar(Primitive):
+    """The mean along `axes`, and the mean squared distance from it."""
+
+    axes: tuple[int, ...]
+
+    def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
+        (x,) = operands
+        require_axes(self.axes, x.rank)
+        require(x.dtype in (DType.f32, DType.f64), "takes f32 or f64")
+        return (TensorType(x.dtype, without(x.shape, self.axes)),) * 2
+
+    def evaluate(self, *operands: Array) -> tuple[Array, ...]:
+        x = exact(operands[0])
+        count = np.prod([x.shape[axis] for axis in self.axes])
+        mean = x.sum(self.axes, keepdims=True) / count
+        return mean.squeeze(self.axes), np.square(x - mean).sum(self.axes) / count
+
+
+@dataclass(frozen=True)
+class Attention(Primitive):
+    """`(query, key, value, scale[, bias])`: `softmax(scale * query @ key.T + bias) @ value`.
+
+    The first three are `[batch, heads, length, depth]`; consecutive query heads share a head of
+    the key and value. `scale` has rank 0 and `bias` is `[batch, heads, queries, keys]`. These two
+    and the results have the compute dtype. If `causal`, query `i` sees keys up to `i`. The second
+    result is the log of each query's sum of exponentials. A query that sees no key gives zeros.
+    """
+
+    causal: bool
+
+    def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
+        query, key, value, scale, *bias = operands
+        require(query.rank == key.rank == value.rank == 4, "the ranks are not 4")
+        require(query.dtype == key.dtype == value.dtype and query.dtype.is_float, "bad dtypes")
+        require(key.shape[:3] == value.shape[:3], "the key and the value differ")
+        require(query.shape[::3] == key.shape[::3], "the query and the key differ")
+        require(not known_different(query.shape[1] % key.shape[1], 0), "heads do not divide")
+        dtype, rows = query.dtype.compute, query.shape[:3]
+        require(scale == TensorType(dtype, ()), "bad scale")
+        require(bias in ([], [TensorType(dtype, (*rows, key.shape[2]))]), "bad bias")
+        return TensorType(dtype, (*rows, value.shape[3])), TensorType(dtype, rows)
+
+    def evaluate(self, *operands: Array) -> tuple[Array, ...]:
+        query, key, value, scale, *bias = map(exact, operands)
+        key, value = (x.repeat(query.shape[1] // x.shape[1], axis=1) for x in (key, value))
+        scores = query @ key.swapaxes(2, 3) * scale
+        if self.causal:
+            scores = np.where(np.tri(*scores.shape[2:], dtype=bool), scores, -np.inf)
+        scores = scores + sum(bias)
+        peak = scores.max(3, keepdims=True, initial=-np.inf)
+        peak = np.where(peak == -np.inf, 0, peak)
+        powers = np.exp(scores - peak)
+        sums = powers.sum(3, keepdims=True)
+        sums = np.where(sums == 0, 1, sums)
+        return powers @ value / sums, (peak + np.log(sums))[..., 0]
+
+
+@dataclass(frozen=True)
+class SearchSorted(Primitive):
+    """`(boundaries, x)`: where each element of `x` belongs among sorted boundaries, as i64.
+
+    The boundaries are one row, or one for each row of `x`. An element goes before those that equal
+    it, or after them if `right`. The search bisects, which decides the answer among NaNs.
+    """
+
+    right: bool
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        boundaries, x = operands
+        require(boundaries.dtype == x.dtype, "the dtypes differ")
+        require(boundaries.rank > 0 and boundaries.shape[:-1] in ((), x.shape[:-1]), "rows differ")
+        return TensorType(DType.i64, x.shape)
+
+    def evaluate(self, *operands: Array) -> Array:
+        boundaries, x = map(widened, operands)
+        count = boundaries.shape[-1]
+        low, high = np.zeros(x.shape, np.int64), np.full(x.shape, count)
+        for _ in range(count.bit_length()):
+            middle = (low + high) // 2
+            at = np.minimum(middle, count - 1)
+            probe = (
+                boundaries[at] if boundaries.ndim == 1 else np.take_along_axis(boundaries, at, -1)
+            )
+            before = (probe > x if self.right else probe >= x) | (low == high)
+            low, high = np.where(before, low, middle + 1), np.where(before, middle, high)
+        return low

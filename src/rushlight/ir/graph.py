@@ -1,0 +1,179 @@
+"""The Graph: pure SSA over value tensors.
+
+A value points to the node that made it, so building needs no builder: `apply` makes a node, and
+`Graph.of` gathers those that some outputs need.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, ClassVar
+
+from rushlight.errors import InternalError
+from rushlight.ir.sizes import Expr, Shape, Symbol
+from rushlight.ir.types import Array, DType, TensorType
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """A line of the user's program."""
+
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+@dataclass(frozen=True)
+class Primitive:
+    """An operation. A subclass's fields are its attributes."""
+
+    has_effect: ClassVar[bool] = False
+    """Whether it must run even if nothing reads its results, in order with others that must."""
+
+    def infer(self, *operands: TensorType) -> TensorType | tuple[TensorType, ...]:
+        """The type rule. Raises `IllegalError` for operands or attributes that are not legal."""
+        raise NotImplementedError
+
+    def evaluate(self, *operands: Array) -> Array | tuple[Array, ...]:
+        """The reference semantics, once every size among the attributes is an int."""
+        raise NotImplementedError
+
+    def attributes(self) -> dict[str, Any]:
+        return {f.name: getattr(self, f.name) for f in fields(self) if f.repr}
+
+
+class IllegalError(InternalError):
+    """A node or a graph breaks the rules of the IR."""
+
+
+def require(condition: bool, problem: str) -> None:
+    if not condition:
+        raise IllegalError(problem)
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """A graph's input, or a result of `node`."""
+
+    type: TensorType
+    node: Node | None = field(default=None, repr=False)
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.type.shape)
+
+    @property
+    def op(self) -> Primitive | None:
+        return self.node.op if self.node else None
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return self.node.operands if self.node else ()
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    op: Primitive
+    operands: tuple[Value, ...]
+    results: tuple[Value, ...] = ()
+    source: Source | None = None
+    serial: int = field(default_factory=itertools.count().__next__)
+    """Nodes are numbered as they are made, which is a valid order to run them in."""
+
+
+def result_types(op: Primitive, operands: Sequence[Value]) -> tuple[TensorType, ...]:
+    types = [operand.type for operand in operands]
+    try:
+        inferred = op.infer(*types)
+    except IllegalError as error:
+        raise IllegalError(f"{op} of {types}: {error}") from None
+    return inferred if isinstance(inferred, tuple) else (inferred,)
+
+
+def make_node(op: Primitive, *operands: Value) -> Node:
+    node = Node(op, operands)
+    node.results = tuple(Value(type, node) for type in result_types(op, operands))
+    return node
+
+
+def apply(op: Primitive, *operands: Value) -> Value:
+    """The result of a primitive that has just one."""
+    (result,) = make_node(op, *operands).results
+    return result
+
+
+def reachable(roots: Iterable[Node | None], stop: Callable[[Node], bool]) -> list[Node]:
+    """The roots and all that they read, in order, short of the nodes where `stop` holds."""
+    seen: set[Node] = set()
+    pending = list(roots)
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen and not stop(node):
+            seen.add(node)
+            pending.extend(operand.node for operand in node.operands)
+    return sorted(seen, key=lambda node: node.serial)
+
+
+def attribute_to(source: Source | None, roots: Iterable[Node | None]) -> None:
+    """Give a source line to the nodes behind `roots` that have none yet."""
+    if source is not None:
+        for node in reachable(roots, stop=lambda node: node.source is not None):
+            node.source = source
+
+
+def sizes_within(attribute: object) -> Iterator[Expr]:
+    if isinstance(attribute, Expr):
+        yield attribute
+    elif isinstance(attribute, TensorType):
+        yield from sizes_within(attribute.shape)
+    elif isinstance(attribute, tuple):
+        for item in attribute:
+            yield from sizes_within(item)
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """A function from the values of `symbols`, and from `inputs`, to `outputs`."""
+
+    symbols: tuple[Symbol, ...]
+    inputs: tuple[Value, ...]
+    nodes: tuple[Node, ...]
+    outputs: tuple[Value, ...]
+
+    @staticmethod
+    def of(
+        symbols: Iterable[Symbol],
+        inputs: Iterable[Value],
+        outputs: Sequence[Value],
+        effects: Iterable[Node] = (),
+    ) -> Graph:
+        nodes = reachable([*(output.node for output in outputs), *effects], stop=lambda _: False)
+        return Graph(tuple(symbols), tuple(inputs), tuple(nodes), tuple(outputs))
+
+    def __str__(self) -> str:
+        from rushlight.ir.text import graph_text
+
+        return graph_text(self)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where a graph's inputs and outputs lie in memory. Strides count elements."""
+
+    input_strides: tuple[Shape, ...]
+    output_strides: tuple[Shape, ...]
+    """For the first outputs, which are written to fresh memory."""
+    mutated: tuple[int, ...] = ()
+    """For each remaining output, the input whose memory receives it."""

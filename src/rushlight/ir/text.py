@@ -1,0 +1,53 @@
+"""The Graph as text."""
+
+import json
+import re
+
+from rushlight.ir.graph import Graph, Node, Value
+from rushlight.ir.pointwise import Map, widened
+from rushlight.ir.primitives import Constant
+
+_LONGEST_PRINTED_CONSTANT = 16
+
+
+def _attribute(value: object) -> str:
+    match value:
+        case str():
+            return json.dumps(value)
+        case tuple():
+            return f"[{', '.join(map(_attribute, value))}]"
+        case type():
+            return value.__name__
+    return str(value)
+
+
+def _call(node: Node, operands: list[str]) -> str:
+    match node.op:
+        case Map(function):
+            return f"{function}({', '.join(operands)})"
+        case Constant(array=array):
+            short = array.size <= _LONGEST_PRINTED_CONSTANT
+            return f"constant({widened(array).tolist() if short else '...'})"
+    name = re.sub(r"(?<!^)(?=[A-Z])", "_", type(node.op).__name__).lower()
+    attributes = [f"{key}={_attribute(value)}" for key, value in node.op.attributes().items()]
+    return f"{name}({', '.join(operands + attributes)})"
+
+
+def graph_text(graph: Graph) -> str:
+    names: dict[Value, str] = {}
+
+    def define(value: Value) -> str:
+        names[value] = f"%{len(names)}"
+        return f"{names[value]}: {value.type}"
+
+    lines = [f"size {s.name} in {s.low}..{s.high} hint {s.hint}" for s in graph.symbols]
+    lines += [f"input {define(value)}" for value in graph.inputs]
+    for node in graph.nodes:
+        line = _call(node, [names[operand] for operand in node.operands])
+        if node.results:
+            line = f"{', '.join(map(define, node.results))} = {line}"
+        if node.source:
+            line += f" at {json.dumps(node.source.file)}:{node.source.line}"
+        lines.append(line)
+    lines.append(f"return {', '.join(names[output] for output in graph.outputs)}".rstrip())
+    return "\n".join(lines)

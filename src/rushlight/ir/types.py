@@ -1,0 +1,95 @@
+"""Element types and tensor types."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+import numpy.typing as npt
+
+from rushlight.ir.sizes import Shape, Size, product
+
+Array: TypeAlias = npt.NDArray[Any]
+Number: TypeAlias = bool | int | float
+
+
+class DType(enum.Enum):
+    """An element type. Its kind is b(ool), i (signed), u(nsigned) or f(loat)."""
+
+    bool = "b", np.bool_
+    i8 = "i", np.int8
+    i16 = "i", np.int16
+    i32 = "i", np.int32
+    i64 = "i", np.int64
+    u8 = "u", np.uint8
+    u16 = "u", np.uint16
+    u32 = "u", np.uint32
+    u64 = "u", np.uint64
+    f16 = "f", np.float16
+    bf16 = "f", ml_dtypes.bfloat16
+    f32 = "f", np.float32
+    f64 = "f", np.float64
+
+    def __init__(self, kind: str, scalar: type) -> None:
+        self.kind = kind
+        self.numpy: np.dtype[Any] = np.dtype(scalar)
+        self.bytes = self.numpy.itemsize
+        self.is_float = kind == "f"
+
+    def __repr__(self) -> str:
+        return self.name
+
+    __str__ = __repr__
+    __hash__ = object.__hash__
+
+    @staticmethod
+    def of(array: Array) -> DType:
+        return next(dtype for dtype in DType if dtype.numpy == array.dtype)
+
+    @property
+    def compute(self) -> DType:
+        """The type in which arithmetic on this one is done, before the result is rounded."""
+        return DType.f32 if self.is_float and self.bytes == 2 else self
+
+    @property
+    def limits(self) -> tuple[Number, Number]:
+        """The least and the greatest value."""
+        if self.is_float:
+            return -np.inf, np.inf
+        if self is DType.bool:
+            return False, True
+        return int(np.iinfo(self.numpy).min), int(np.iinfo(self.numpy).max)
+
+    def cast(self, array: Array) -> Array:
+        """Convert as PyTorch does: integers wrap, and the half types are reached through f32."""
+        if array.dtype == self.numpy:
+            return array
+        with np.errstate(all="ignore"):
+            if self.kind in "iu" and self.bytes < 8 and array.dtype.kind not in "biu":
+                array = array.astype(np.int32 if self.bytes < 4 or self.kind == "i" else np.int64)
+            return array.astype(self.compute.numpy, copy=False).astype(self.numpy, copy=False)
+
+    def round(self, number: Number) -> Number:
+        """The value of this type that `number` converts to."""
+        rounded = self.cast(np.asarray(number))
+        return float(rounded) if self.is_float else rounded.item()
+
+
+@dataclass(frozen=True, slots=True)
+class TensorType:
+    dtype: DType
+    shape: Shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def count(self) -> Size:
+        return product(self.shape)
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"

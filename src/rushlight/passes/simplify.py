@@ -1,0 +1,146 @@
+"""Folds constants, cancels movement and merges repeated nodes. No result changes by a bit."""
+
+import math
+from collections.abc import Sequence
+
+from rushlight.ir import ops
+from rushlight.ir import primitives as p
+from rushlight.ir.composites import Attention
+from rushlight.ir.graph import Graph, Node, Primitive, Value, apply, make_node
+from rushlight.ir.interpreter import run_node
+from rushlight.ir.pointwise import Convert, Map, Pointwise, Select
+from rushlight.ir.sizes import product
+from rushlight.ir.types import DType, Number
+from rushlight.passes.rewrite import rewrite
+
+
+def simplify(graph: Graph) -> Graph:
+    seen: dict[tuple[Primitive, tuple[Value, ...]], Node] = {}
+
+    def rule(node: Node) -> Value | Sequence[Value] | None:
+        key = node.op, node.operands
+        if key in seen:
+            return seen[key].results
+        simpler = _simpler(node)
+        if simpler is None and not isinstance(node.op, p.Extern):
+            seen[key] = node
+        return simpler
+
+    return rewrite(graph, rule)
+
+
+def _simpler(node: Node) -> Value | Sequence[Value] | None:
+    match node.op:
+        case p.Check():
+            return () if _uniform(node.operands[0]) is True else None
+        case p.Extern() | p.Constant():
+            return None
+    if all(0 in result.shape for result in node.results) and not isinstance(node.op, p.Broadcast):
+        return [ops.full(result.shape, 0, result.dtype) for result in node.results]
+    match node.op:
+        case Pointwise():
+            return _fold(node) or _identity(node) or _before_broadcast(node)
+        case p.Movement():
+            return _movement(node)
+        case Attention():
+            return _shared_heads(node)
+    return None
+
+
+def _uniform(x: Value) -> Number | None:
+    """The value of every element, if they are one known constant."""
+    if isinstance(x.op, p.Broadcast):
+        x = x.operands[0]
+    if isinstance(x.op, p.Constant) and x.rank == 0:
+        return x.dtype.round(x.op.array.item())
+    return None
+
+
+def _fold(node: Node) -> Value | None:
+    arrays = [x.op.array for x in node.operands if isinstance(x.op, p.Constant)]
+    return ops.constant(*run_node(node, arrays, {})) if len(arrays) == len(node.operands) else None
+
+
+def _identity(node: Node) -> Value | None:
+    first, last = node.operands[0], node.operands[-1]
+    match node.op:
+        case Select() if (condition := _uniform(first)) is not None:
+            return node.operands[1 if condition else 2]
+        case Convert(dtype) if isinstance(first.op, Convert):
+            # Widening a float loses nothing.
+            (origin,) = first.operands
+            if origin.dtype.is_float and first.dtype.is_float:
+                return (
+                    ops.convert(origin, dtype) if origin.dtype.bytes < first.dtype.bytes else None
+                )
+        case Map("mul" | "div") if _uniform(last) == 1:
+            return first
+        case Map("mul") if _uniform(first) == 1:
+            return last
+        case Map("add" | "sub") if _uniform(last) == 0 and not first.dtype.is_float:
+            return first
+        case Map("and") if first.dtype is DType.bool and True in map(_uniform, node.operands):
+            return last if _uniform(first) else first
+        case Map("div") if first.dtype.is_float and (divisor := _uniform(last)) is not None:
+            # The reciprocal of a modest power of two is exact.
+            fraction, exponent = math.frexp(divisor)
+            if abs(fraction) == 0.5 and abs(exponent) < 14:
+                return ops.mul(first, 1 / divisor)
+    return None
+
+
+def _before_broadcast(node: Node) -> Value | None:
+    """Compute on the small operands when all of them are broadcast."""
+    if not all(isinstance(x.op, p.Broadcast) for x in node.operands):
+        return None
+    small = [x.operands[0] for x in node.operands]
+    shape, result = ops.common_shape(small), node.results[0]
+    if shape == result.shape:
+        return None
+    return ops.broadcast(apply(node.op, *(ops.broadcast(x, shape) for x in small)), result.shape)
+
+
+def _movement(node: Node) -> Value | None:
+    x, result = node.operands[0], node.results[0]
+    match node.op, x.op:
+        case (p.Reshape(shape), p.Reshape()):
+            return ops.reshape(x.operands[0], shape)
+        case (p.Broadcast(shape), p.Broadcast()):
+            return ops.broadcast(x.operands[0], shape)
+        case (p.Transpose(outer), p.Transpose(inner)):
+            return ops.transpose(x.operands[0], [inner[axis] for axis in outer])
+        case (p.Reshape() | p.Transpose() | p.Slice() | p.Reverse(), p.Broadcast()):
+            if x.operands[0].rank == 0:
+                return ops.broadcast(x.operands[0], result.shape)
+        case (p.Reshape(shape), p.Constant()) if x.rank == 0:
+            return ops.broadcast(x, shape)
+        case (p.Slice(starts, steps, shape), p.UpdateSlice()):
+            # Reading back what was just written.
+            if x.op == p.UpdateSlice(starts, steps) and x.operands[1].shape == shape:
+                return x.operands[1]
+        case (p.UpdateSlice(starts, steps), _):
+            update = node.operands[1]
+            if update.op == p.Slice(starts, steps, update.shape) and update.operands[0] is x:
+                return x
+            if x.op == node.op and x.operands[1].shape == update.shape:
+                return apply(node.op, x.operands[0], update)
+    return None
+
+
+def _unrepeated(x: Value) -> Value | None:
+    """`y` if `x` repeats each head of `y`, the way that models spell grouped attention."""
+    if isinstance(x.op, p.Reshape) and isinstance((wide := x.operands[0]).op, p.Broadcast):
+        narrow = wide.operands[0]
+        if narrow.rank == 5 and narrow.shape == ops.replaced(wide.shape, 2, 1):
+            batch, heads, repeats, *rest = wide.shape
+            if x.shape == (batch, product([heads, repeats]), *rest):
+                return ops.reshape(narrow, (batch, heads, *rest))
+    return None
+
+
+def _shared_heads(node: Node) -> Sequence[Value] | None:
+    query, key, value, *rest = node.operands
+    keys, values = _unrepeated(key), _unrepeated(value)
+    if keys is None or values is None or keys.shape[1] != values.shape[1]:
+        return None
+    return make_node(node.op, query, keys, values, *rest).results

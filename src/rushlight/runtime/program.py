@@ -1,0 +1,30 @@
+"""What every target hands back: a graph that runs on memory that its caller owns."""
+
+import ctypes
+import math
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+import numpy as np
+
+from rushlight.ir.sizes import Shape, Symbol, evaluate
+from rushlight.ir.types import Array, TensorType
+
+
+class Runnable(Protocol):
+    @property
+    def symbols(self) -> tuple[Symbol, ...]: ...
+
+    def run(self, sizes: Sequence[int], addresses: Sequence[int]) -> None:
+        """`sizes` are the values of `symbols`; `addresses` those of the inputs and fresh outputs."""
+
+
+def array_at(address: int, type: TensorType, strides: Shape, sizes: Mapping[Symbol, int]) -> Array:
+    """The memory at an address as an array, which is valid for as long as that memory is."""
+    shape = [evaluate(size, sizes) for size in type.shape]
+    if math.prod(shape) == 0:
+        return np.empty(shape, type.dtype.numpy)
+    steps = [evaluate(step, sizes) * type.dtype.bytes for step in strides]
+    span = sum((size - 1) * step for size, step in zip(shape, steps, strict=True))
+    memory = (ctypes.c_byte * (span + type.dtype.bytes)).from_address(address)
+    return np.ndarray(shape, type.dtype.numpy, memory, strides=steps)

@@ -1,0 +1,1 @@
+"""The targets that a Graph is compiled for."""
