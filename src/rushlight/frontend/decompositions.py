@@ -8,32 +8,36 @@ import torch
 from rushlight.frontend import compat
 from rushlight.frontend.compat import OpOverload
 
+_POINTWISE = """
+    addcdiv addcmul deg2rad heaviside isneginf isposinf lerp logaddexp logaddexp2 logit
+    logit_backward nan_to_num rad2deg sinc special_entr special_xlog1py xlogy
+"""
+_ACTIVATIONS = """
+    _prelu_kernel _prelu_kernel_backward celu elu elu_backward glu glu_backward hardshrink
+    hardsigmoid hardsigmoid_backward hardswish hardswish_backward hardtanh hardtanh_backward
+    leaky_relu leaky_relu_backward log_sigmoid_backward log_sigmoid_forward mish
+    native_dropout_backward softplus softplus_backward softshrink threshold
+"""
+_REDUCTIONS = """
+    _euclidean_dist addmv addr aminmax count_nonzero dist dot linalg_cross linalg_vector_norm
+    logsumexp mv nansum norm trace vdot
+"""
+_NORMALISATION = """
+    _native_batch_norm_legit_functional _weight_norm_interface native_batch_norm_backward
+    native_group_norm_backward native_layer_norm_backward
+"""
+_LOSSES = """
+    binary_cross_entropy_backward binary_cross_entropy_with_logits huber_loss huber_loss_backward
+    mse_loss mse_loss_backward smooth_l1_loss smooth_l1_loss_backward soft_margin_loss
+    soft_margin_loss_backward
+"""
+_MOVEMENT = """
+    _unsafe_masked_index affine_grid_generator channel_shuffle grid_sampler_2d isin rot90
+    alias_copy diagonal_copy expand_copy narrow_copy permute_copy squeeze_copy t_copy transpose_copy
+    unfold_copy unsqueeze_copy view_copy
+"""
 _ALLOWED = frozenset(
-    [
-        "_native_batch_norm_legit_functional",
-        "addcdiv",
-        "addcmul",
-        "addmv",
-        "dot",
-        "elu",
-        "hardsigmoid",
-        "hardswish",
-        "hardtanh",
-        "leaky_relu",
-        "lerp",
-        "linalg_vector_norm",
-        "logsumexp",
-        "mv",
-        "native_group_norm",
-        "repeat",
-        "roll",
-        "softplus",
-        "stack",
-        "tril",
-        "triu",
-        "upsample_bicubic2d",
-        "upsample_bilinear2d",
-    ]
+    (_POINTWISE + _ACTIVATIONS + _REDUCTIONS + _NORMALISATION + _LOSSES + _MOVEMENT).split()
 )
 
 

@@ -1,16 +1,13 @@
-"""Matrix products, convolution and attention."""
+"""Matrix products and attention."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 from rushlight.frontend.rules.registry import aten, rule
 from rushlight.ir import ops
 from rushlight.ir.composites import Attention
-from rushlight.ir.graph import Value, apply, make_node
+from rushlight.ir.graph import Value, make_node
 from rushlight.ir.ops import Operand
-from rushlight.ir.primitives import Convolution
-from rushlight.ir.sizes import Shape, Size
 from rushlight.ir.types import DType, TensorType
 
 
@@ -28,31 +25,17 @@ def addmm(bias: Value, left: Value, right: Value, beta: Operand, alpha: Operand)
     return ops.convert(result, left.dtype)
 
 
-def per_axis(sizes: Sequence[Size], rank: int) -> Shape:
-    """One size may stand for all the spatial axes."""
-    return tuple(sizes) * (rank if len(sizes) == 1 else 1)
+def _scale(scale: float | None, query: Value) -> Value:
+    if scale is not None:
+        return ops.as_value(scale, query.dtype.compute)
+    root = ops.sqrt(ops.as_value(query.shape[-1], DType.f64))
+    return ops.convert(ops.div(1, root), query.dtype.compute)
 
 
-@rule(aten.convolution)
-def convolution(
-    x: Value,
-    weight: Value,
-    bias: Value | None,
-    stride: Sequence[Size],
-    padding: Sequence[Size],
-    dilation: Sequence[Size],
-    transposed: bool,
-    _output_padding: Sequence[Size],
-    groups: Size,
-) -> Any:
-    if transposed:
-        return NotImplemented
-    rank = x.rank - 2
-    strides, dilations, margin = (per_axis(sizes, rank) for sizes in (stride, dilation, padding))
-    result = apply(Convolution(strides, dilations, margin, margin, groups), x, weight)
-    if bias is not None:
-        result = ops.add(result, ops.reshape(ops.widen(bias), (*bias.shape, *[1] * rank)))
-    return ops.convert(result, x.dtype)
+def _bias(mask: Value, dtype: DType) -> Value:
+    if mask.dtype is DType.bool:
+        return ops.select(mask, ops.as_value(0, dtype), -math.inf)
+    return ops.convert(mask, dtype)
 
 
 def _attention(
@@ -62,16 +45,9 @@ def _attention(
     dtype, (batch, heads, queries, depth) = query.dtype.compute, query.shape
     key = ops.broadcast(key, (batch, *key.shape[1:3], depth))
     value = ops.broadcast(value, (*key.shape[:3], value.shape[3]))
-    if scale is None:
-        factor = ops.convert(ops.div(1, ops.sqrt(ops.as_value(depth, DType.f64))), dtype)
-    else:
-        factor = ops.as_value(scale, dtype)
-    bias = []
-    if mask is not None:
-        if mask.dtype is DType.bool:
-            mask = ops.select(mask, ops.as_value(0, dtype), -math.inf)
-        bias = [ops.broadcast(ops.convert(mask, dtype), (batch, heads, queries, key.shape[2]))]
-    return make_node(Attention(causal), query, key, value, factor, *bias).results
+    scores = batch, heads, queries, key.shape[2]
+    bias = [] if mask is None else [ops.broadcast(_bias(mask, dtype), scores)]
+    return make_node(Attention(causal), query, key, value, _scale(scale, query), *bias).results
 
 
 @rule(aten._scaled_dot_product_flash_attention_for_cpu)
@@ -109,3 +85,34 @@ def attention(
         return NotImplemented
     result, _ = _attention(query, key, value, mask, causal, scale)
     return ops.reshape(ops.convert(result, out.dtype), out.shape)
+
+
+@rule(aten._scaled_dot_product_flash_attention_for_cpu_backward)
+def flash_attention_backward(*args: Any, out: TensorType) -> list[Value]:
+    grad, query, key, value, result, log_sums = map(ops.widen, args[:6])
+    _dropout, causal, mask, scale = args[6:]
+    (batch, heads, queries, _), (shared, keys) = query.shape, key.shape[1:3]
+    factor = _scale(scale, query)
+
+    def stacked(x: Value) -> Value:
+        """The queries of all the heads that share a key, as the rows of one matrix."""
+        return ops.reshape(x, (batch, shared, heads // shared * queries, x.shape[3]))
+
+    def against(rows: Value, columns: Value) -> Value:
+        products = ops.matmul(stacked(rows), ops.swap_axes(columns, 2, 3))
+        return ops.reshape(products, (batch, heads, queries, keys))
+
+    scores = ops.mul(against(query, key), factor)
+    if causal:
+        scores = ops.select(ops.le(ops.iota([keys]), ops.iota([queries, 1])), scores, -math.inf)
+    if mask is not None:
+        scores = ops.add(scores, _bias(mask, scores.dtype))
+    weights = ops.exp(ops.sub(scores, ops.unsqueeze(log_sums, 3)))
+    expected = ops.reduce(ops.mul(grad, result), "add", [3], keep=True)
+    of_scores = stacked(ops.mul(ops.mul(weights, ops.sub(against(grad, value), expected)), factor))
+    gradients = (
+        ops.reshape(ops.matmul(of_scores, key), query.shape),
+        ops.matmul(ops.swap_axes(of_scores, 2, 3), stacked(query)),
+        ops.matmul(ops.swap_axes(stacked(weights), 2, 3), stacked(grad)),
+    )
+    return [ops.convert(gradient, out.dtype) for gradient in gradients]

@@ -2,10 +2,13 @@
 
 from typing import Any
 
-from rushlight.frontend.rules.registry import aten, rule
-from rushlight.ir import ops
+import torch
+
+from rushlight.frontend.rules.registry import Checker, aten, rule
+from rushlight.ir import ops, sizes
 from rushlight.ir.graph import Value
 from rushlight.ir.ops import Operand
+from rushlight.ir.sizes import Size
 from rushlight.ir.types import DType, TensorType
 
 
@@ -22,7 +25,7 @@ def ones(*_: Any, out: TensorType) -> Value:
 
 
 @rule(aten.scalar_tensor, aten._to_copy, aten.clone, aten.alias, aten.lift_fresh_copy)
-@rule(aten.detach, aten.lift_fresh)
+@rule(aten.detach, aten.lift_fresh, torch.ops.prims.convert_element_type)
 def from_first(source: Operand, *_: Any, out: TensorType) -> Value:
     return ops.full(out.shape, source, out.dtype)
 
@@ -52,6 +55,35 @@ def arange_from(start: Operand, *_: Any, out: TensorType) -> Value:
 @rule(aten.arange.default)
 def arange_to(*_: Any, out: TensorType) -> Value:
     return ops.convert(ops.iota(out.shape), out.dtype)
+
+
+@rule(aten.linspace.default)
+def linspace(start: Operand, end: Operand, count: Size, *_: Any, out: TensorType) -> Value:
+    wide = out.dtype.compute if out.dtype.is_float else DType.f64
+    first, last = (ops.convert(ops.as_value(x, out.dtype), wide) for x in (start, end))
+    step = ops.div(ops.sub(last, first), sizes.maximum(count - 1, 1))
+    position = ops.iota(out.shape)
+    # Each half counts from its own end, so that both ends are exact.
+    rising = ops.add(first, ops.mul(step, ops.convert(position, wide)))
+    falling = ops.sub(last, ops.mul(step, ops.convert(ops.sub(count - 1, position), wide)))
+    in_first_half = ops.lt(position, sizes.maximum(count // 2, 1))
+    return ops.convert(ops.select(in_first_half, rising, falling), out.dtype)
+
+
+@rule(aten.eye)
+def eye(*_: Any, out: TensorType) -> Value:
+    return ops.convert(ops.eq(ops.iota(out.shape, 0), ops.iota(out.shape, 1)), out.dtype)
+
+
+@rule(aten._assert_async)
+def assert_true(
+    condition: Value,
+    message: str = "Expected Tensor with single nonzero value, but got zero",
+    *,
+    check: Checker,
+) -> tuple[()]:
+    check(ops.convert(condition, DType.bool), RuntimeError, message)
+    return ()
 
 
 @rule(aten._assert_tensor_metadata)

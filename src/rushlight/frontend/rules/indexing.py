@@ -3,14 +3,26 @@
 from collections.abc import Sequence
 from typing import Any
 
+from rushlight.frontend.rules.pointwise import floor_quotient, mul
 from rushlight.frontend.rules.registry import Checker, aten, rule
+from rushlight.frontend.rules.windows import take
 from rushlight.ir import ops
 from rushlight.ir.composites import SearchSorted
 from rushlight.ir.graph import Value, apply
 from rushlight.ir.ops import Operand
-from rushlight.ir.primitives import Combiner
+from rushlight.ir.primitives import Combiner, identity
 from rushlight.ir.sizes import Size
 from rushlight.ir.types import DType, TensorType
+
+_COMBINERS: dict[str, Combiner] = {
+    "add": "add",
+    "sum": "add",
+    "mean": "add",
+    "multiply": "mul",
+    "prod": "mul",
+    "amax": "max",
+    "amin": "min",
+}
 
 
 def checked(
@@ -43,12 +55,39 @@ def embedding(weight: Value, ids: Value, *_: Any, check: Checker) -> Value:
     return ops.gather(weight, [0], [checked(ids, weight.shape[0], check)])
 
 
+@rule(aten.embedding_dense_backward)
+def embedding_backward(
+    grad: Value, ids: Value, count: Size, padding: Size, by_frequency: bool, *, out: TensorType
+) -> Value:
+    ids, grad = ops.convert(ids, DType.i64), ops.widen(grad)
+    if by_frequency:
+        one = ops.as_value(1, grad.dtype)
+        uses = ops.scatter(ops.full([count], 0, grad.dtype), [0], [ids], one, "add")
+        grad = ops.div(grad, ops.unsqueeze(ops.gather(uses, [0], [ids]), -1))
+    grad = ops.select(ops.unsqueeze(ops.eq(ids, padding), -1), 0, grad)
+    sums = ops.scatter(ops.full(out.shape, 0, grad.dtype), [0], [ids], grad, "add")
+    return ops.convert(sums, out.dtype)
+
+
+@rule(aten.one_hot.default)
+def one_hot(x: Value, _classes: Size, *, out: TensorType, check: Checker) -> Value:
+    message = "Class values must be non-negative and smaller than num_classes."
+    x = checked(x, out.shape[-1], check, RuntimeError, message)
+    return ops.convert(ops.eq(ops.unsqueeze(x, -1), ops.iota(out.shape[-1:])), out.dtype)
+
+
+@rule(aten.take)
+def take_flat(x: Value, index: Value, *, check: Checker) -> Value:
+    index = checked(index, x.type.count, check, message="out of range", wraps=True)
+    return ops.gather(ops.reshape(x, [x.type.count]), [0], [index])
+
+
 @rule(aten.index_select.default)
 def index_select(x: Value, dim: int, index: Value, *, out: TensorType, check: Checker) -> Value:
     x, dim = _at_least_1d(x), ops.axis_of(dim, x.rank)
     error = IndexError if dim == 0 else RuntimeError
-    picked = ops.gather(x, [dim], [checked(_at_least_1d(index), x.shape[dim], check, error)])
-    return ops.reshape(ops.move_axes(picked, [0], dim), out.shape)
+    index = checked(_at_least_1d(index), x.shape[dim], check, error)
+    return ops.reshape(take(x, dim, index), out.shape)
 
 
 def _along(x: Value, dim: int, index: Value, check: Checker) -> list[Value]:
@@ -68,8 +107,41 @@ def gather(
     return ops.reshape(ops.gather(x, range(x.rank), _along(x, dim, index, check)), out.shape)
 
 
-def scatter_along(
-    x: Value, dim: int, index: Value, source: Operand, combiner: Combiner | None, check: Checker
+def _combined(
+    x: Value,
+    axes: Sequence[int],
+    indices: Sequence[Value],
+    updates: Value,
+    reduction: str | None,
+    include_self: bool = True,
+) -> Value:
+    """A scatter with one of PyTorch's named reductions, or with none."""
+    if reduction is None:
+        return ops.scatter(x, axes, indices, updates)
+    combiner = _COMBINERS[reduction]
+    if x.dtype is DType.bool:
+        combiner = "or" if combiner in ("add", "max") else "and"
+    if not include_self:
+        x = ops.scatter(x, axes, indices, ops.as_value(identity(combiner, x.dtype), x.dtype))
+    result = ops.scatter(x, axes, indices, updates, combiner)
+    if reduction != "mean":
+        return result
+    counts = ops.full(x.shape, include_self, DType.i64)
+    counts = ops.scatter(counts, axes, indices, ops.as_value(1, DType.i64), "add")
+    counts = ops.convert(ops.maximum(counts, 1), x.dtype)
+    return ops.div(result, counts) if x.dtype.is_float else floor_quotient(result, counts)
+
+
+@rule(aten.scatter, aten.scatter_reduce)
+def scatter(
+    x: Value,
+    dim: int,
+    index: Value,
+    source: Operand,
+    reduction: str | None = None,
+    include_self: bool = True,
+    *,
+    check: Checker,
 ) -> Value:
     if 0 in index.shape:
         return x
@@ -77,21 +149,54 @@ def scatter_along(
     for axis in range(updates.rank):
         updates = ops.slice_axis(updates, axis, 0, index.shape[axis])
     indices = _along(target, dim, index, check)
-    return ops.reshape(ops.scatter(target, range(target.rank), indices, updates, combiner), x.shape)
-
-
-def adding(dtype: DType) -> Combiner:
-    return "or" if dtype is DType.bool else "add"
-
-
-@rule(aten.scatter.src, aten.scatter.value)
-def scatter(x: Value, dim: int, index: Value, source: Operand, *, check: Checker) -> Value:
-    return scatter_along(x, dim, index, source, None, check)
+    result = _combined(target, range(target.rank), indices, updates, reduction, include_self)
+    return ops.reshape(result, x.shape)
 
 
 @rule(aten.scatter_add.default)
 def scatter_add(x: Value, dim: int, index: Value, source: Value, *, check: Checker) -> Value:
-    return scatter_along(x, dim, index, source, adding(x.dtype), check)
+    return scatter(x, dim, index, source, "sum", check=check)
+
+
+def _update_slices(x: Value, dim: int, index: Value, source: Value, *how: Any) -> Value:
+    """Scatter whole slices across `dim`, to an index that is already checked."""
+    dim = ops.axis_of(dim, x.rank)
+    updates = ops.move_axes(source, [dim], 0) if source.rank else source
+    return ops.reshape(
+        _combined(_at_least_1d(x), [dim], [_at_least_1d(index)], updates, *how), x.shape
+    )
+
+
+@rule(aten.index_add.default)
+def index_add(
+    x: Value, dim: int, index: Value, source: Value, alpha: Operand, *, check: Checker
+) -> Value:
+    # Eager hands the first and the last axis of a matrix or more to `scatter_add`.
+    by_scatter = x.rank > 1 and ops.axis_of(dim, x.rank) in (0, x.rank - 1)
+    by_scatter = by_scatter and alpha == 1 and index.dtype is DType.i64
+    index = checked(
+        index, _at_least_1d(x).shape[dim], check, RuntimeError if by_scatter else IndexError
+    )
+    return _update_slices(x, dim, index, mul(source, alpha, out=source.type), "sum")
+
+
+@rule(aten.index_reduce.default)
+def index_reduce(
+    x: Value, dim: int, index: Value, source: Value, *how: Any, check: Checker
+) -> Value:
+    index = checked(index, _at_least_1d(x).shape[dim], check)
+    return _update_slices(x, dim, index, source, *how)
+
+
+@rule(aten.index_copy.default)
+def index_copy(x: Value, dim: int, index: Value, source: Value, *, check: Checker) -> Value:
+    return index_reduce(x, dim, index, source, None, check=check)
+
+
+@rule(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+def index_fill(x: Value, dim: int, index: Value, fill: Operand, *, check: Checker) -> Value:
+    index = checked(index, _at_least_1d(x).shape[dim], check, wraps=True)
+    return _update_slices(x, dim, index, ops.as_value(fill, x.dtype), None)
 
 
 def _advanced(
@@ -130,8 +235,8 @@ def index_put(
     x: Value, indices: Sequence[Value | None], new: Value, accumulate: bool, *_: Any, check: Checker
 ) -> Any:
     if _has_mask(indices):
-        (axis, mask), *others = [(k, index) for k, index in enumerate(indices) if index is not None]
-        if others or accumulate or new.type.count != 1:
+        (axis, mask), *more = [(k, index) for k, index in enumerate(indices) if index is not None]
+        if more or accumulate or new.type.count != 1:
             return NotImplemented
         mask = ops.reshape(mask, (*mask.shape, *[1] * (x.rank - axis - mask.rank)))
         fill = ops.convert(ops.reshape(new, ()), x.dtype)
@@ -142,16 +247,16 @@ def index_put(
     shape = (*others[:start], *picked, *others[start:])
     new = ops.broadcast(ops.reshape(new, new.shape[max(new.rank - len(shape), 0) :]), shape)
     updates = ops.move_axes(ops.convert(new, x.dtype), range(start, start + len(picked)), 0)
-    return ops.scatter(x, axes, positions, updates, adding(x.dtype) if accumulate else None)
+    return _combined(x, axes, positions, updates, "sum" if accumulate else None)
 
 
 @rule(aten.put.default)
 def put(x: Value, index: Value, new: Value, accumulate: bool, *, check: Checker) -> Value:
     flat = ops.reshape(x, [x.type.count])
     index = checked(index, flat.shape[0], check, message="out of range", wraps=True)
-    combiner = adding(x.dtype) if accumulate else None
+    updates = ops.reshape(new, index.shape)
     return ops.reshape(
-        ops.scatter(flat, [0], [index], ops.reshape(new, index.shape), combiner), x.shape
+        _combined(flat, [0], [index], updates, "sum" if accumulate else None), x.shape
     )
 
 

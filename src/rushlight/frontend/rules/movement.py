@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from rushlight.frontend.rules.registry import aten, rule
+from rushlight.frontend.rules.windows import take, untake, window_taps
 from rushlight.ir import ops, sizes
 from rushlight.ir.graph import Value
-from rushlight.ir.ops import Operand
 from rushlight.ir.sizes import Size
 from rushlight.ir.types import DType, TensorType
 
@@ -79,20 +79,60 @@ def select_scatter(x: Value, new: Value, dim: int, index: Size) -> Value:
     return ops.update_axis(x, new, dim, _from_front(index, x.shape[dim]))
 
 
+@rule(aten.slice_backward)
+def slice_backward(grad: Value, _shape: Any, *where: Any, out: TensorType) -> Value:
+    return slice_scatter(ops.full(out.shape, 0, out.dtype), grad, *where)
+
+
+@rule(aten.select_backward)
+def select_backward(grad: Value, _shape: Any, dim: int, index: Size, *, out: TensorType) -> Value:
+    return select_scatter(ops.full(out.shape, 0, out.dtype), grad, dim, index)
+
+
 @rule(aten.cat.default)
 def cat(pieces: Sequence[Value], dim: int, *, out: TensorType) -> Value:
     # An empty tensor of rank 1 may stand among pieces of any rank.
     return ops.concat([ops.convert(x, out.dtype) for x in pieces if x.rank == out.rank], dim)
 
 
-@rule(aten.constant_pad_nd)
-def constant_pad(x: Value, amounts: Sequence[Size], fill: Operand) -> Value:
-    before, after = amounts[-2::-2], amounts[::-2]
-    x = ops.pad(x, *([sizes.maximum(n, 0) for n in side] for side in (before, after)), fill=fill)
-    for axis, (first, last) in enumerate(zip(before, after, strict=True), x.rank - len(before)):
-        start, cut = sizes.maximum(-first, 0), sizes.maximum(-last, 0)
-        x = ops.slice_axis(x, axis, start, x.shape[axis] - start - cut)
+@rule(aten.stack)
+def stack(pieces: Sequence[Value], dim: int, *, out: TensorType) -> Value:
+    return cat([ops.unsqueeze(x, dim) for x in pieces], dim, out=out)
+
+
+@rule(aten.repeat)
+def repeat(x: Value, counts: Sequence[Size], *, out: TensorType) -> Value:
+    shape = (*[1] * (out.rank - x.rank), *x.shape)
+    spaced = ops.reshape(x, [n for size in shape for n in (1, size)])
+    copies = ops.broadcast(spaced, [n for pair in zip(counts, shape, strict=True) for n in pair])
+    return ops.reshape(copies, out.shape)
+
+
+@rule(aten.roll)
+def roll(x: Value, shifts: Sequence[Size], dims: Sequence[int]) -> Value:
+    if not dims:
+        return ops.reshape(roll(ops.reshape(x, [x.type.count]), shifts, [0]), x.shape)
+    for shift, dim in zip(shifts, dims, strict=True):
+        size = x.shape[dim]
+        cut = -shift % sizes.maximum(size, 1)
+        x = ops.concat(
+            [ops.slice_axis(x, dim, cut, size - cut), ops.slice_axis(x, dim, 0, cut)], dim
+        )
     return x
+
+
+def _diagonal_numbers(shape: Sequence[Size]) -> Value:
+    return ops.sub(ops.iota(shape[-1:]), ops.iota([shape[-2], 1]))
+
+
+@rule(aten.tril)
+def tril(x: Value, diagonal: Size) -> Value:
+    return ops.select(ops.le(_diagonal_numbers(x.shape), diagonal), x, 0)
+
+
+@rule(aten.triu)
+def triu(x: Value, diagonal: Size) -> Value:
+    return ops.select(ops.ge(_diagonal_numbers(x.shape), diagonal), x, 0)
 
 
 @rule(aten.pixel_shuffle)
@@ -121,12 +161,34 @@ def as_strided(flat: Value, shape: Sequence[Size], strides: Sequence[Size], offs
     )
 
 
+def _diagonal(
+    rank: int, length: Size, offset: int, first: int, second: int
+) -> tuple[list[int], list[Value]]:
+    """The two axes of a diagonal, and its positions along each."""
+    axes = [ops.axis_of(first, rank), ops.axis_of(second, rank)]
+    return axes, [ops.add(ops.iota([length]), max(start, 0)) for start in (-offset, offset)]
+
+
 @rule(aten.diagonal.default)
-def diagonal(x: Value, offset: int, first: int, second: int, *, out: TensorType) -> Value:
-    along = ops.iota(out.shape[-1:])
-    axes = [ops.axis_of(first, x.rank), ops.axis_of(second, x.rank)]
-    picked = ops.gather(x, axes, [ops.add(along, max(-offset, 0)), ops.add(along, max(offset, 0))])
+def diagonal(x: Value, *which: int, out: TensorType) -> Value:
+    picked = ops.gather(x, *_diagonal(x.rank, out.shape[-1], *which))
     return ops.move_axes(picked, [0], out.rank - 1)
+
+
+@rule(aten.diagonal_scatter)
+def diagonal_scatter(x: Value, new: Value, *which: int) -> Value:
+    updates = ops.move_axes(ops.convert(new, x.dtype), [-1], 0)
+    return ops.scatter(x, *_diagonal(x.rank, new.shape[-1], *which), updates)
+
+
+@rule(aten.diag_embed)
+def diag_embed(x: Value, *which: int, out: TensorType) -> Value:
+    return diagonal_scatter(ops.full(out.shape, 0, out.dtype), x, *which)
+
+
+@rule(aten.diagonal_backward)
+def diagonal_backward(grad: Value, _shape: Any, *which: int, out: TensorType) -> Value:
+    return diag_embed(grad, *which, out=out)
 
 
 @rule(aten.unfold)
@@ -134,6 +196,16 @@ def unfold(x: Value, dim: int, size: Size, step: Size, *, out: TensorType) -> Va
     if x.rank == 0:
         return ops.broadcast(x, out.shape)
     dim = ops.axis_of(dim, x.rank)
-    positions = ops.add(ops.mul(ops.iota([out.shape[dim], 1]), step), ops.iota([size]))
-    windows = ops.move_axes(ops.gather(x, [dim], [positions]), [1], x.rank)
-    return ops.move_axes(windows, [0], dim)
+    windows = take(x, dim, window_taps(out.shape[dim], size, step, 1, 0))
+    return ops.move_axes(windows, [dim], x.rank)
+
+
+@rule(aten.unfold_backward)
+def unfold_backward(
+    grad: Value, _shape: Any, dim: int, size: Size, step: Size, *, out: TensorType
+) -> Value:
+    if out.rank == 0:
+        return ops.reduce(grad, "add", [0])
+    dim = ops.axis_of(dim, out.rank)
+    taps = window_taps(grad.shape[dim], size, step, 1, 0)
+    return untake(ops.move_axes(grad, [-1], dim), dim - out.rank, taps, out.shape[dim])

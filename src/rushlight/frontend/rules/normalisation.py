@@ -9,7 +9,7 @@ from rushlight.ir import ops
 from rushlight.ir.composites import MeanVar, Softmax
 from rushlight.ir.graph import Value, apply, make_node
 from rushlight.ir.sizes import Size
-from rushlight.ir.types import TensorType
+from rushlight.ir.types import DType, TensorType
 
 
 @rule(aten._softmax)
@@ -32,6 +32,20 @@ def log_softmax(x: Value, dim: int, _to_float: bool, *, out: TensorType) -> Valu
     shifted = ops.sub(wide, ops.reduce(wide, "max", [dim], keep=True))
     total = ops.reduce(ops.exp(shifted), "add", [dim], keep=True)
     return ops.convert(ops.sub(shifted, ops.log(total)), out.dtype)
+
+
+@rule(aten._softmax_backward_data)
+def softmax_backward(grad: Value, y: Value, dim: int, _dtype: Any, *, out: TensorType) -> Value:
+    grad, y = ops.widen(grad), ops.widen(y)
+    expected = ops.reduce(ops.mul(grad, y), "add", [dim], keep=True)
+    return ops.convert(ops.mul(y, ops.sub(grad, expected)), out.dtype)
+
+
+@rule(aten._log_softmax_backward_data)
+def log_softmax_backward(grad: Value, y: Value, dim: int, _dtype: Any, *, out: TensorType) -> Value:
+    grad = ops.widen(grad)
+    total = ops.reduce(grad, "add", [dim], keep=True)
+    return ops.convert(ops.sub(grad, ops.mul(ops.exp(ops.widen(y)), total)), out.dtype)
 
 
 def _affine(x: Value, weight: Value | None, bias: Value | None) -> Value:
@@ -61,13 +75,41 @@ def layer_norm(
     return [ops.convert(result, out.dtype) for result, out in zip(results, outs, strict=True)]
 
 
+@rule(aten.native_group_norm)
+def group_norm(
+    x: Value, weight: Value | None, bias: Value | None, *settings: Any, outs: list[TensorType]
+) -> list[Value]:
+    *_, groups, eps = settings
+    batch, channels, *space = x.shape
+    grouped = ops.reshape(ops.widen(x), (batch, groups, channels // groups, *space))
+    axes = tuple(range(2, grouped.rank))
+    mean, variance = make_node(MeanVar(axes), grouped).results
+    scale = _reciprocal_deviation(variance, eps)
+    normal = ops.mul(ops.sub(grouped, ops.unsqueeze(mean, *axes)), ops.unsqueeze(scale, *axes))
+    weight, bias = (
+        p and ops.reshape(p, (*grouped.shape[1:3], *[1] * len(space))) for p in (weight, bias)
+    )
+    results = ops.reshape(_affine(normal, weight, bias), x.shape), mean, scale
+    return [ops.convert(result, out.dtype) for result, out in zip(results, outs, strict=True)]
+
+
+def _batch_statistics(x: Value, axes: tuple[int, ...], saved: DType) -> tuple[Value, Value]:
+    """Eager goes on with each statistic as it saves it, even in a half type."""
+    mean, variance = make_node(MeanVar(axes), x).results
+    if saved is x.dtype:
+        return mean, variance
+    rounded = ops.widen(ops.convert(mean, saved))
+    error = ops.sub(mean, rounded)
+    return rounded, ops.add(variance, ops.mul(error, error))
+
+
 @rule(aten.native_batch_norm)
 def batch_norm(
     x: Value,
     weight: Value | None,
     bias: Value | None,
-    mean: Value,
-    variance: Value,
+    mean: Value | None,
+    variance: Value | None,
     training: bool,
     _momentum: float,
     eps: float,
@@ -75,10 +117,12 @@ def batch_norm(
     outs: list[TensorType],
 ) -> list[Value]:
     wide, others = ops.widen(x), (0, *range(2, x.rank))
-    if training:
-        mean, variance = make_node(MeanVar(others), wide).results
+    if training or mean is None or variance is None:
+        mean, variance = _batch_statistics(wide, others, outs[1].dtype)
     mean, variance = ops.convert(mean, wide.dtype), ops.convert(variance, wide.dtype)
     deviation = _reciprocal_deviation(variance, eps)
+    if training:
+        deviation = ops.widen(ops.convert(deviation, outs[2].dtype))
     # Like eager, fold all that belongs to a channel into one scale and one shift.
     scale = _affine(deviation, weight, None)
     shift = _affine(ops.neg(ops.mul(mean, scale)), None, bias)
@@ -94,3 +138,9 @@ def batch_norm(
 def batch_norm_in_eval(*args: Any, outs: list[TensorType]) -> list[Value]:
     x, weight, bias, mean, variance, momentum, eps = args
     return batch_norm(x, weight, bias, mean, variance, False, momentum, eps, outs=outs)
+
+
+@rule(aten._native_batch_norm_legit.no_stats)
+def batch_norm_without_statistics(*args: Any, outs: list[TensorType]) -> list[Value]:
+    x, weight, bias, training, momentum, eps = args
+    return batch_norm(x, weight, bias, None, None, training, momentum, eps, outs=outs)

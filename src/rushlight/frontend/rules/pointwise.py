@@ -13,7 +13,7 @@ from rushlight.ir.types import DType, TensorType
 
 
 def working(x: Operand, dtype: DType) -> Value:
-    """An operand as the kernel of an op with results of this dtype sees it. Bools count as bytes."""
+    """An operand as the kernel for results of this dtype sees it. Bools count as bytes."""
     return ops.convert(ops.as_value(x, dtype), DType.u8 if dtype is DType.bool else dtype.compute)
 
 
@@ -31,10 +31,6 @@ def _primitive(name: str) -> Callable[..., Value]:
 
 def _rounding(name: str) -> Callable[[Value], Value]:
     return lambda x: ops.pointwise(name, x) if x.dtype.is_float else x
-
-
-def sigmoid(x: Value) -> Value:
-    return ops.div(1, ops.add(ops.exp(ops.neg(x)), 1))
 
 
 def _sign(x: Value) -> Value:
@@ -60,9 +56,6 @@ _TABLE: dict[Any, Callable[..., Value]] = {
     aten.__rshift__: _primitive("shift_right"),
     aten.reciprocal: lambda x: ops.div(1, x),
     aten.rsqrt: lambda x: ops.div(1, ops.sqrt(x)),
-    aten.relu: lambda x: ops.maximum(x, 0),
-    aten.sigmoid: sigmoid,
-    aten.silu: lambda x: ops.div(x, ops.add(ops.exp(ops.neg(x)), 1)),
     aten.sign: _sign,
     aten.sgn: _sign,
 }
@@ -89,10 +82,13 @@ def rsub(a: Operand, b: Operand, alpha: Operand = 1, *, out: TensorType) -> Valu
     return sub(b, a, alpha, out=out)
 
 
+def _is_scalar(x: Operand) -> bool:
+    return not isinstance(x, Value) or x.type.count == 1
+
+
 def _factor(x: Operand, dtype: DType) -> Value:
     """Eager multiplies and divides a half type by a scalar without rounding the scalar first."""
-    unrounded = dtype.is_float and (not isinstance(x, Value) or x.rank == 0)
-    return working(x, dtype.compute if unrounded else dtype)
+    return working(x, dtype.compute if _is_scalar(x) else dtype)
 
 
 @rule(aten.mul)
@@ -111,7 +107,7 @@ def _signs_differ(remainder: Value, divisor: Value) -> Value:
     return ops.and_(ops.ne(remainder, 0), ops.xor(ops.lt(remainder, 0), ops.lt(divisor, 0)))
 
 
-def _floor_divide(a: Value, b: Value) -> Value:
+def floor_quotient(a: Value, b: Value) -> Value:
     remainder = ops.rem(a, b)
     behind = ops.convert(_signs_differ(remainder, b), a.dtype)
     if not a.dtype.is_float:
@@ -130,7 +126,10 @@ def div(
     a: Operand, b: Operand, mode: str | None = None, *, out: TensorType, check: Checker
 ) -> Value:
     top, bottom = working(a, out.dtype), _divisor(_factor(b, out.dtype), out, check)
-    quotient = _floor_divide(top, bottom) if mode == "floor" else ops.div(top, bottom)
+    if mode and out.dtype.is_float and not _is_scalar(b):
+        # Here eager rounds a half type at every step, which can change the whole part.
+        top, bottom = ops.convert(top, out.dtype), ops.convert(bottom, out.dtype)
+    quotient = floor_quotient(top, bottom) if mode == "floor" else ops.div(top, bottom)
     return ops.convert(_rounding("trunc")(quotient) if mode == "trunc" else quotient, out.dtype)
 
 
@@ -160,31 +159,33 @@ def _whole_power(x: Value, exponent: int) -> Value:
     return ops.mul(ops.mul(half, half), x) if exponent % 2 else ops.mul(half, half)
 
 
+def _integer_power(x: Value, exponent: Value) -> Value:
+    """By squaring. A negative exponent leaves zero, except of 1 and -1."""
+    result, square = ops.as_value(1, x.dtype), x
+    for bit in range(int(x.dtype.limits[1]).bit_length()):
+        result = ops.select(
+            ops.ne(ops.and_(exponent, 1 << bit), 0), ops.mul(result, square), result
+        )
+        square = ops.mul(square, square)
+    return ops.select(ops.and_(ops.lt(exponent, 0), ops.ne(ops.absolute(x), 1)), 0, result)
+
+
 @rule(aten.pow)
-def power(base: Operand, exponent: Operand, *, out: TensorType) -> Any:
+def power(base: Operand, exponent: Operand, *, out: TensorType) -> Value:
     x = working(base, out.dtype)
     if not x.dtype.is_float:
-        if not isinstance(exponent, int):
-            return NotImplemented
-        result = _whole_power(x, exponent)
+        if isinstance(exponent, int) and exponent >= 0:
+            result = _whole_power(x, exponent)
+        else:
+            result = _integer_power(x, working(exponent, out.dtype))
     elif isinstance(exponent, int | float) and exponent in (-2, -1, -0.5, 0, 0.5, 1, 2, 3):
-        # Eager treats these exponents specially too.
+        # Eager treats these exponents specially too, and in bf16 rounds each product.
+        x = ops.convert(x, out.dtype) if out.dtype is DType.bf16 and exponent != -0.5 else x
         result = ops.sqrt(x) if abs(exponent) == 0.5 else _whole_power(x, int(abs(exponent)))
         result = ops.div(1, result) if exponent < 0 else result
     else:
         result = ops.power(x, working(exponent, out.dtype))
     return ops.convert(result, out.dtype)
-
-
-@rule(aten.gelu)
-def gelu(x: Value, approximate: str) -> Value:
-    wide = ops.widen(x)
-    if approximate == "tanh":
-        cubic = ops.add(wide, ops.mul(_whole_power(wide, 3), 0.044715))
-        gate = ops.tanh(ops.mul(cubic, math.sqrt(2 / math.pi)))
-    else:
-        gate = ops.erf(ops.mul(wide, math.sqrt(0.5)))
-    return ops.convert(ops.mul(ops.mul(wide, 0.5), ops.add(gate, 1)), x.dtype)
 
 
 @rule(aten.clamp)

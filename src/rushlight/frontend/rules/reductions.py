@@ -115,3 +115,18 @@ def _scan(op: OpOverload, combiner: Combiner) -> None:
 
 _scan(aten.cumsum.default, "add")
 _scan(aten.cumprod.default, "mul")
+
+
+def _running_extreme(op: OpOverload, combiner: Combiner) -> None:
+    @rule(op)
+    def scan(x: Value, dim: int) -> tuple[Value, Value]:
+        flat, axis = ops.reshape(working(x, x.dtype), x.shape or (1,)), ops.axis_of(dim, x.rank)
+        peaks = apply(Scan(combiner, axis), flat)
+        # The latest of equal elements wins, and so does the latest NaN.
+        wins = ops.or_(ops.eq(flat, peaks), ops.ne(flat, flat))
+        positions = apply(Scan("max", axis), ops.select(wins, ops.iota(flat.shape, axis), 0))
+        return _finish(peaks, x.type), ops.reshape(positions, x.shape)
+
+
+_running_extreme(aten.cummax.default, "max")
+_running_extreme(aten.cummin.default, "min")

@@ -15,7 +15,7 @@ from rushlight.frontend.tensors import DTYPES
 from rushlight.frontend.trace import Call, Tensor, written_positions
 from rushlight.ir.graph import Node, Value, make_node
 from rushlight.ir.primitives import Check
-from rushlight.ir.sizes import Expr
+from rushlight.ir.sizes import Expr, dense_strides
 from rushlight.ir.types import DType, TensorType
 
 aten = torch.ops.aten
@@ -41,6 +41,15 @@ class Context:
     @property
     def out(self) -> TensorType:
         return self.outs[0]
+
+    @property
+    def channels_last(self) -> bool:
+        """Whether the first argument is dense in eager, with its second axis innermost."""
+        meta = self._call.args[0].meta
+        strides = dense_strides(meta.shape, [0, *range(2, len(meta.shape)), 1])
+        return all(
+            n == 1 or a == b for n, a, b in zip(meta.shape, meta.strides, strides, strict=True)
+        )
 
     @property
     def promoted(self) -> DType:
@@ -77,7 +86,7 @@ def rule(*ops: OpOverload | OpOverloadPacket) -> Callable[[F], F]:
     """Register a function as the rule for some ops. `aten.add` stands for its pure overloads.
 
     The function takes the schema's arguments by position, with values for tensors and sizes for
-    symbolic integers. It returns the results, or NotImplemented for arguments that it does not cover.
+    symbolic integers. It returns the results, or NotImplemented for arguments it does not cover.
     """
 
     def register(function: F) -> F:

@@ -1,0 +1,119 @@
+"""Convolution. Its transpose and its gradients are forward convolutions too."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from rushlight.frontend.rules.registry import aten, rule
+from rushlight.frontend.rules.windows import (
+    along,
+    pad_or_crop,
+    per_axis,
+    spread,
+    take,
+    untake,
+    window_taps,
+)
+from rushlight.ir import ops
+from rushlight.ir.graph import Value, apply
+from rushlight.ir.primitives import Convolution
+from rushlight.ir.sizes import Shape, Size
+from rushlight.ir.types import TensorType
+
+
+def _convolution(rank: int, groups: Size, *settings: Sequence[Size]) -> Convolution:
+    strides, margin, dilations = (per_axis(setting, rank) for setting in settings)
+    return Convolution(strides, dilations, margin, margin, groups)
+
+
+def _swap_within_groups(x: Value, groups: Size) -> Value:
+    """`[groups * a, b, ...]` as `[groups * b, a, ...]`."""
+    both, b, *space = x.shape
+    grouped = ops.reshape(x, (groups, both // groups, b, *space))
+    return ops.reshape(ops.swap_axes(grouped, 1, 2), (groups * b, both // groups, *space))
+
+
+def _cropped(x: Value, space: Shape) -> Value:
+    for axis, size in enumerate(space, 2):
+        x = ops.slice_axis(x, axis, 0, size)
+    return x
+
+
+def _transposed(op: Convolution, x: Value, weight: Value, space: Shape) -> Value:
+    """The gradient of the input of `op`, which spans `space`, when `x` is that of its result."""
+    x = spread(x, space, weight.shape[2:], op.strides, op.dilations, op.before)
+    weight = ops.reverse(_swap_within_groups(weight, op.groups), range(2, x.rank))
+    none = (0,) * len(space)
+    return apply(replace(op, strides=(1,) * len(space), before=none, after=none), x, weight)
+
+
+def _weight_gradient(op: Convolution, x: Value, grad: Value, window: Shape) -> Value:
+    """The batch takes the place of the channels, and the gradient that of the weight."""
+    images = ops.swap_axes(_swap_within_groups(ops.swap_axes(x, 0, 1), op.groups), 0, 1)
+    swapped = replace(op, strides=op.dilations, dilations=op.strides)
+    sums = apply(swapped, images, ops.swap_axes(grad, 0, 1))
+    return ops.swap_axes(_cropped(sums, window), 0, 1)
+
+
+@rule(aten.convolution)
+def convolution(
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    stride: Sequence[Size],
+    padding: Sequence[Size],
+    dilation: Sequence[Size],
+    transposed: bool,
+    _output_padding: Sequence[Size],
+    groups: Size,
+    *,
+    out: TensorType,
+) -> Value:
+    op = _convolution(x.rank - 2, groups, stride, padding, dilation)
+    result = _transposed(op, x, weight, out.shape[2:]) if transposed else apply(op, x, weight)
+    if bias is not None:
+        result = ops.add(result, along(ops.widen(bias), 1 - x.rank))
+    return ops.convert(result, x.dtype)
+
+
+@rule(aten.convolution_backward)
+def convolution_backward(grad: Value, x: Value, weight: Value, *settings: Any) -> list[Value]:
+    _, stride, padding, dilation, transposed, _, groups, _ = settings
+    op = _convolution(x.rank - 2, groups, stride, padding, dilation)
+    if transposed:
+        of_input = _cropped(apply(op, grad, weight), x.shape[2:])
+        of_weight = _weight_gradient(op, grad, x, weight.shape[2:])
+    else:
+        of_input = _transposed(op, grad, weight, x.shape[2:])
+        of_weight = _weight_gradient(op, x, grad, weight.shape[2:])
+    of_bias = ops.reduce(ops.widen(grad), "add", (0, *range(2, x.rank)))
+    return [ops.convert(result, x.dtype) for result in (of_input, of_weight, of_bias)]
+
+
+def _patch_taps(space: Shape, *settings: Sequence[Size]) -> tuple[list[Value], Shape]:
+    """The positions that the patches read along each axis of a padded image, and that padding."""
+    window, dilations, margin, strides = (per_axis(setting, 2) for setting in settings)
+    counts = Convolution(strides, dilations, margin, margin, 1).positions(space, window)
+    columns = zip(counts, window, strides, dilations, strict=True)
+    return [window_taps(*column, 0) for column in columns], margin
+
+
+@rule(aten.im2col)
+def im2col(x: Value, *settings: Sequence[Size], out: TensorType) -> Value:
+    (rows, columns), margin = _patch_taps(x.shape[-2:], *settings)
+    patches = take(take(ops.pad(x, margin, margin), -2, rows), -1, columns)
+    return ops.reshape(ops.swap_axes(patches, -3, -2), out.shape)
+
+
+@rule(aten.col2im)
+def col2im(x: Value, space: Sequence[Size], *settings: Sequence[Size], out: TensorType) -> Any:
+    if not x.dtype.is_float:
+        return NotImplemented
+    (rows, columns), margin = _patch_taps(out.shape[-2:], *settings)
+    height, width = (size + 2 * n for size, n in zip(out.shape[-2:], margin, strict=True))
+    grid = rows.shape[0], columns.shape[0], rows.shape[1], columns.shape[1]
+    patches = ops.swap_axes(ops.reshape(x, (*out.shape[:-2], *grid)), -3, -2)
+    image = untake(untake(patches, -1, columns, width), -2, rows, height)
+    return pad_or_crop(image, [-n for n in margin], [-n for n in margin])

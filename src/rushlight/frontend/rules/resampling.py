@@ -1,0 +1,149 @@
+"""`interpolate`, one axis at a time. Coordinates round as eager's do, since they pick elements."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from rushlight.frontend.rules.registry import aten, rule
+from rushlight.frontend.rules.windows import along, take
+from rushlight.ir import ops
+from rushlight.ir.graph import Value
+from rushlight.ir.ops import add, mul, sub
+from rushlight.ir.sizes import Size
+from rushlight.ir.types import DType, TensorType
+
+Taps: TypeAlias = list[tuple[Value, Value]]
+"""Positions to read, each with its weight."""
+
+
+@dataclass(frozen=True)
+class _Axis:
+    size: Size
+    count: Size
+    """The result's size."""
+    factor: float | None
+    dtype: DType
+    """That of the coordinates."""
+
+    def has_ratio(self, ratio: int) -> Value:
+        return ops.eq(ops.as_value(self.count - ratio * self.size, DType.i64), 0)
+
+    def places(self) -> Value:
+        return ops.convert(ops.iota([self.count]), self.dtype)
+
+    def step(self) -> Value:
+        if self.factor is not None and self.factor > 0:
+            return ops.as_value(1 / self.factor, self.dtype)
+        return ops.div(ops.as_value(self.size, self.dtype), self.count)
+
+    def centres(self, align_corners: bool) -> Value:
+        """Where in the operand each element of the result has its centre."""
+        if align_corners:
+            gaps = ops.maximum(ops.as_value(self.count - 1, self.dtype), 1)
+            return mul(self.places(), ops.div(self.size - 1, gaps))
+        # Eager's multiply-add is fused, and so rounds once.
+        middles, step = (ops.convert(x, DType.f64) for x in (add(self.places(), 0.5), self.step()))
+        return ops.convert(sub(mul(middles, step), 0.5), self.dtype)
+
+    def split(self, centres: Value) -> tuple[Value, Value]:
+        """The element before each centre, and how far beyond it the centre lies."""
+        whole = ops.minimum(ops.floor(centres), self.size - 1)
+        return ops.convert(whole, DType.i64), ops.minimum(sub(centres, whole), 1)
+
+
+def _axes(x: Value, out: TensorType, factors: Sequence[Any], dtype: DType) -> dict[int, _Axis]:
+    """Innermost first. `factors` is one list or None, or else one number or None for each axis."""
+    if isinstance(factors[0], list | tuple):
+        factors = factors[0]
+    factors = [*factors] * (x.rank - 2 if len(factors) == 1 else 1)
+    return {
+        k: _Axis(x.shape[k], out.shape[k], factors[k], dtype) for k in range(-1, 1 - x.rank, -1)
+    }
+
+
+def _in_pixel_kernel(x: Value, out: TensorType, channels_last: bool) -> Value:
+    """Whether eager uses its kernel that copies whole pixels, which picks them in its own way."""
+    deep = ops.gt(ops.as_value(x.shape[1] if channels_last and x.rank > 3 else 0, DType.i64), 3)
+    if x.rank != 4:
+        return deep
+    return ops.or_(deep, ops.le(ops.as_value(out.shape[2] + out.shape[3], DType.i64), 128))
+
+
+def _floor(coordinates: Value) -> Value:
+    return ops.convert(ops.floor(ops.convert(coordinates, DType.f32)), DType.i64)
+
+
+def _nearest(axis: _Axis, by_pixel: Value) -> Value:
+    index = _floor(mul(axis.places(), axis.step()))
+    for ratio in (1, 2):  # The pixel kernel ignores the factor when the sizes have these ratios.
+        plain = ops.div(ops.iota([axis.count]), ratio)
+        index = ops.select(ops.and_(by_pixel, axis.has_ratio(ratio)), plain, index)
+    return index
+
+
+def _nearest_exact(axis: _Axis, by_pixel: Value) -> Value:
+    direct = _floor(mul(add(axis.places(), 0.5), axis.step()))
+    return ops.select(by_pixel, direct, _floor(add(ops.maximum(axis.centres(False), 0), 0.5)))
+
+
+def _linear(axis: _Axis, align_corners: bool) -> Taps:
+    same = axis.has_ratio(1)
+    centres = ops.select(same, axis.places(), ops.maximum(axis.centres(align_corners), 0))
+    first, beyond = axis.split(centres)
+    return [(first, sub(1, beyond)), (ops.select(same, first, add(first, 1)), beyond)]
+
+
+def _cubic(axis: _Axis, align_corners: bool) -> Taps:
+    """Keys' kernel, with a = -0.75."""
+    a = -0.75
+
+    def near(d: Value) -> Value:
+        return add(mul(mul(sub(mul(d, a + 2), a + 3), d), d), 1)
+
+    def far(d: Value) -> Value:
+        return sub(mul(add(mul(sub(mul(d, a), 5 * a), d), 8 * a), d), 4 * a)
+
+    first, beyond = axis.split(axis.centres(align_corners))
+    short = sub(1, beyond)
+    weights = far(add(beyond, 1)), near(beyond), near(short), far(add(short, 1))
+    return [(add(first, k), weight) for k, weight in enumerate(weights, -1)]
+
+
+def _overloads(names: Sequence[str]) -> list[Any]:
+    return [getattr(getattr(aten, name), form) for name in names for form in ("default", "vec")]
+
+
+def _picking(name: str, pick: Callable[[_Axis, Value], Value]) -> None:
+    @rule(*_overloads([f"{name}{rank}d" for rank in (1, 2, 3)]))
+    def resample(
+        x: Value, _size: Any, *factors: Any, out: TensorType, channels_last: bool
+    ) -> Value:
+        by_pixel = _in_pixel_kernel(x, out, channels_last)
+        single = _axes(x, out, factors, DType.f32)
+        for k, axis in _axes(x, out, factors, _coordinate_dtype(x)).items():
+            index = ops.select(by_pixel, pick(single[k], by_pixel), pick(axis, by_pixel))
+            x = take(x, k, index)
+        return x
+
+
+def _coordinate_dtype(x: Value) -> DType:
+    return DType.f64 if x.dtype is DType.f64 else DType.f32
+
+
+def _blending(names: Sequence[str], taps: Callable[[_Axis, bool], Taps]) -> None:
+    @rule(*_overloads(names))
+    def resample(x: Value, _size: Any, align_corners: bool, *factors: Any, out: TensorType) -> Any:
+        if not x.dtype.is_float:
+            return NotImplemented
+        x = ops.widen(x)
+        for k, axis in _axes(x, out, factors, x.dtype).items():
+            terms = [mul(take(x, k, at), along(w, k)) for at, w in taps(axis, align_corners)]
+            x = functools.reduce(add, terms)
+        return ops.convert(x, out.dtype)
+
+
+_picking("upsample_nearest", _nearest)
+_picking("_upsample_nearest_exact", _nearest_exact)
+_blending(["upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"], _linear)
+_blending(["upsample_bicubic2d"], _cubic)

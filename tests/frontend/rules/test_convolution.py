@@ -1,0 +1,64 @@
+"""Convolution. The operands are small integers, so that sums are exact in any order."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from frontend.rules.samples import EXACT, check_gradients
+from harness import check
+
+
+def whole(*shapes, dtype=torch.float32):
+    return tuple(torch.randint(-3, 4, shape).to(dtype) for shape in shapes)
+
+
+def images(dtype=torch.float32):
+    return [
+        whole(shape, (4, 2, 3, 2), (4,), dtype=dtype) for shape in [(2, 4, 9, 8), (3, 4, 12, 11)]
+    ]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_forward(target, dtype):
+    def function(x, weight, bias):
+        return (
+            F.conv2d(x[:, :2], weight, bias),
+            F.conv2d(x, weight, None, (2, 1), (1, 2), (1, 2), 2),
+            F.conv2d(x[0], weight[:, :1], bias, padding=1, groups=4),
+            F.conv1d(x[:, :2, 0], weight[..., 0], bias, padding="same"),
+            F.conv3d(x[:, None], weight[:, None], bias, 2, 1),
+        )
+
+    check(function, *images(dtype), target=target, **EXACT)
+
+
+def test_transposed(target):
+    def function(x, weight, bias):
+        return (
+            F.conv_transpose2d(x, weight),
+            F.conv_transpose2d(x, weight, bias, (2, 3), 1, (1, 2), 2, (2, 1)),
+            F.conv_transpose1d(x[:, :, 0], weight[..., 0], None, 2, 3),
+            F.conv_transpose3d(x[:, None], weight[:1, None], stride=2),
+        )
+
+    check(function, *images(), target=target, **EXACT)
+
+
+def test_gradients(target):
+    def function(x, weight, bias):
+        results = (
+            F.conv2d(x[:, :2], weight, bias, padding=1),
+            F.conv2d(x, weight, None, (2, 3), (1, 2), (2, 1), 2),
+            F.conv_transpose2d(x, weight, bias, 2, 1, 1, 2),
+            F.conv1d(x[:, :2, 0], weight[..., 0], stride=2),
+        )
+        return results
+
+    check_gradients(function, *([x.double() for x in call] for call in images()), target=target)
+
+
+def test_patches(target):
+    def function(x):
+        patches = F.unfold(x, (2, 3), (2, 1), 1, (1, 2))
+        return patches, F.unfold(x[0], 2), F.fold(patches, x.shape[2:], (2, 3), (2, 1), 1, (1, 2))
+
+    check(function, whole((2, 3, 6, 7)), whole((3, 2, 9, 8)), target=target, **EXACT)

@@ -1,0 +1,50 @@
+"""Losses, and their gradients."""
+
+import torch
+import torch.nn.functional as F
+from frontend.rules.samples import check_gradients, check_raises
+
+
+def test_cross_entropy(target):
+    def function(x, labels, weight):
+        rows, first, weight = x[:, :, 0], labels[:, 0], weight.float()
+        return (
+            F.cross_entropy(rows, first),
+            F.cross_entropy(rows, first, weight, reduction="none"),
+            F.cross_entropy(rows, first, label_smoothing=0.1, reduction="sum"),
+            F.cross_entropy(x, labels, weight),
+            F.nll_loss(rows[1], first[1]),
+            F.nll_loss(x[..., None], labels[..., None], reduction="none"),
+        )
+
+    def call(batch, classes, length):
+        labels = torch.randint(classes, (batch, length))
+        labels[0, 0] = -100
+        return torch.randn(batch, classes, length), labels, torch.randint(1, 4, (classes,))
+
+    check_gradients(function, call(3, 4, 2), call(6, 9, 5), target=target)
+
+
+def test_regression_and_binary_losses(target):
+    def function(x, noise):
+        y = noise / 100
+        chance = y.sigmoid()
+        return (
+            F.mse_loss(x, y),
+            F.l1_loss(x, y, reduction="sum"),
+            F.smooth_l1_loss(x, y, beta=0.5),
+            F.huber_loss(x, y, reduction="none"),
+            F.soft_margin_loss(x, y.sign()),
+            F.binary_cross_entropy(x.sigmoid(), chance, y[0].abs()),
+            F.binary_cross_entropy_with_logits(x, chance, pos_weight=chance[0]),
+            F.kl_div(x, chance, reduction="batchmean"),
+        )
+
+    calls = [(torch.randn(shape), torch.randint(-200, 200, shape)) for shape in [(3, 4), (5, 9)]]
+    check_gradients(function, *calls, target=target)
+
+
+def test_binary_cross_entropy_takes_probabilities_only(target):
+    good = torch.tensor([0.0, 1.0, 0.5])
+    bad = [(good + 0.1, good.flip(0)), (good, good - 1)]
+    check_raises(lambda x, y: F.binary_cross_entropy(x, y), (good, good.roll(1)), bad, target)

@@ -1,0 +1,64 @@
+"""Resampling: `interpolate` and `grid_sample`."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from frontend.rules.samples import EXACT, check_gradients, randn
+from harness import check
+
+
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_nearest(target, mode, layout):
+    def function(x):
+        return (
+            F.interpolate(x, scale_factor=(1.15, 2.0), mode=mode),
+            F.interpolate(x, (7, 11), mode=mode),
+            F.interpolate(x[0], scale_factor=2.1, mode=mode),
+            F.interpolate(x[None], (3, 9, 4), mode=mode),
+        )
+
+    # Eager picks differently in small images and in large ones.
+    shapes = (2, 3, 4, 5), (3, 5, 6, 70), (2, 4, 23, 4)
+    calls = [(torch.randn(shape).to(memory_format=layout),) for shape in shapes]
+    check(function, *calls, target=target, **EXACT)
+
+
+@pytest.mark.parametrize("align_corners", [False, True])
+def test_linear_and_cubic(target, align_corners):
+    def function(x):
+        cases = [
+            (x[0], "linear", None, 1.7),
+            (x, "bilinear", None, (1.15, 2.0)),
+            (x, "bilinear", (1, 7), None),
+            (x[None], "trilinear", (2, 9, 4), None),
+            (x, "bicubic", (7, 3), None),
+            (x, "bicubic", None, (1.15, 2.0)),
+        ]
+        return [F.interpolate(y, size, by, mode, align_corners) for y, mode, size, by in cases]
+
+    check(function, randn((2, 3, 4, 5)), randn((3, 4, 9, 7)), target=target)
+
+
+def test_gradients(target):
+    def function(x):
+        return [
+            F.interpolate(x, scale_factor=2, mode=m) for m in ("nearest", "bilinear", "bicubic")
+        ]
+
+    check_gradients(function, randn((2, 3, 4, 5)), randn((3, 2, 6, 7)), target=target)
+
+
+def test_grid_sample(target):
+    def function(x, grid):
+        return (
+            F.grid_sample(x, grid, align_corners=False),
+            F.grid_sample(x, grid, "nearest", "border", align_corners=True),
+        )
+
+    check(
+        function,
+        randn((2, 3, 4, 5), (2, 3, 6, 2)),
+        randn((3, 4, 6, 7), (3, 5, 4, 2)),
+        target=target,
+    )
