@@ -26,13 +26,13 @@ class Dump:
                 raise InputError(f"cannot write to RUSHLIGHT_DUMP={root}: {error}") from None
         self._since = time.perf_counter()
 
-    def stage(self, name: str, result: T, suffix: str | None = "txt") -> T:
-        """Record that a stage has just made `result`. With no suffix only its time is kept."""
+    def stage(self, name: str, result: T, suffix: str = "txt") -> T:
+        """Record that a stage has just made `result`."""
         if self._folder is not None:
             milliseconds = (time.perf_counter() - self._since) * 1e3
             stem = f"{self._count:02}-{name}"
-            if suffix is not None:
-                (self._folder / f"{stem}.{suffix}").write_text(f"{result}\n", encoding="utf-8")
+            content = result if isinstance(result, bytes) else f"{result}\n".encode()
+            (self._folder / f"{stem}.{suffix}").write_bytes(content)
             with (self._folder / "times.txt").open("a", encoding="utf-8") as times:
                 times.write(f"{stem:<16}{milliseconds:10.1f} ms\n")
             self._count += 1

@@ -4,8 +4,18 @@ from rushlight.dump import Dump
 from rushlight.errors import UnsupportedError
 from rushlight.ir.graph import Graph, Layout
 from rushlight.ir.verify import verify
+from rushlight.loops.contractions import claims
+from rushlight.loops.fuse import fuse
+from rushlight.loops.lower import lower
+from rushlight.loops.memory import plan_memory
+from rushlight.loops.tile import tile
+from rushlight.passes.expand import expand
 from rushlight.passes.simplify import simplify
+from rushlight.runtime.native import NativeProgram
 from rushlight.runtime.program import Runnable
+from rushlight.targets.cpu.assemble import assemble
+from rushlight.targets.cpu.entry import generate
+from rushlight.targets.cpu.machine import host
 from rushlight.targets.reference import ReferenceProgram
 
 
@@ -14,4 +24,15 @@ def compile_graph(graph: Graph, layout: Layout, target: str, dump: Dump) -> Runn
     graph = dump.stage("simplify", verify(simplify(graph)))
     if target == "reference":
         return ReferenceProgram(graph, layout)
-    raise UnsupportedError(f"the {target!r} target is not available")
+    if target != "cpu":
+        raise UnsupportedError(f"the {target!r} target is not available")
+    graph = dump.stage("expand", verify(simplify(expand(graph, claims))))
+    loops = dump.stage("lower", lower(graph, layout))
+    loops = dump.stage("fuse", fuse(loops))
+    loops = dump.stage("tile", tile(loops))
+    loops = dump.stage("memory", plan_memory(loops))
+    machine = host()
+    module, interface = generate(loops, machine)
+    dump.stage("llvm", module, suffix="ll")
+    code = dump.stage("object", assemble(module, machine), suffix="o")
+    return NativeProgram(code, interface)

@@ -106,7 +106,9 @@ class Caller:
         bound, sizes, allocations = self._bind(*[read(args) for read in self._readers], *given)
         fresh = [compat.empty_strided(*allocation) for allocation in allocations]
         try:
-            self._program.run(sizes, list(map(torch.Tensor.data_ptr, tensors + fresh)))
+            self._program.run(
+                sizes, list(map(torch.Tensor.data_ptr, tensors + fresh)), torch.get_num_threads()
+            )
         finally:
             if self._signature.mutated:
                 torch.autograd.graph.increment_version(tensors[k] for k in self._signature.mutated)

@@ -15,8 +15,8 @@ class Runnable(Protocol):
     @property
     def symbols(self) -> tuple[Symbol, ...]: ...
 
-    def run(self, sizes: Sequence[int], addresses: Sequence[int]) -> None:
-        """`sizes` are the values of `symbols`; `addresses` those of the inputs and fresh outputs."""
+    def run(self, sizes: Sequence[int], addresses: Sequence[int], thread_count: int) -> None:
+        """Takes the values of `symbols`, and the addresses of the inputs and the fresh outputs."""
 
 
 def array_at(address: int, type: TensorType, strides: Shape, sizes: Mapping[Symbol, int]) -> Array:

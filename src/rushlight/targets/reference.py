@@ -18,7 +18,7 @@ class ReferenceProgram:
     def symbols(self) -> tuple[Symbol, ...]:
         return self.graph.symbols
 
-    def run(self, sizes: Sequence[int], addresses: Sequence[int]) -> None:
+    def run(self, sizes: Sequence[int], addresses: Sequence[int], thread_count: int) -> None:
         graph, layout = self.graph, self.layout
         bound = dict(zip(graph.symbols, sizes, strict=True))
         strides = layout.input_strides + layout.output_strides

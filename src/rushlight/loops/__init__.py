@@ -1,0 +1,1 @@
+"""Loop nests, their dependences, fusion, tiling and the memory plan."""

@@ -1,0 +1,158 @@
+"""Makes the buffers and the simplest nests of a lowering."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from rushlight.ir import sizes
+from rushlight.ir.graph import Source, Value
+from rushlight.ir.primitives import Combiner, identity
+from rushlight.ir.sizes import Axis, Shape, Size
+from rushlight.ir.types import DType
+from rushlight.loops.dependences import Indexed, reads
+from rushlight.loops.elements import Elements, guarded
+from rushlight.loops.expressions import Apply, Buffer, Expression, Literal, Load, Substitution
+from rushlight.loops.nests import Axes, Elementwise, HostStep, Nest, Reduction, axes_over, count
+
+_PARTIAL_RESULTS = 32
+_WORTH_SPLITTING = 1 << 16
+
+
+def in_memory_order(axes: Axes, offset: Size) -> Axes:
+    """The axes from the one that moves `offset` furthest to the one that moves it least."""
+
+    def distance(axis: Axis) -> int:
+        step = sizes.stride(offset, axis)
+        return 0 if step is None else abs(sizes.hint(step))
+
+    return tuple(sorted(axes, key=distance, reverse=True))
+
+
+def _widest_order(axes: Axes, expression: Expression) -> Axes:
+    """The axes in the memory order of the first operand that has a stride along them all."""
+    for read in reads([expression]):
+        if isinstance(read, Indexed):
+            if all(sizes.stride(read.offset, axis) not in (None, 0) for axis in axes):
+                return in_memory_order(axes, read.offset)
+    return axes
+
+
+def strides_like(shape: Shape, index: Shape, expression: Expression) -> Shape:
+    """Dense strides for a result, such that it lies in memory as its operands do."""
+    axes = _widest_order(tuple(i for i in index if isinstance(i, Axis)), expression)
+    units = [k for k, i in enumerate(index) if not isinstance(i, Axis)]
+    return sizes.dense_strides(shape, units + [index.index(axis) for axis in axes])
+
+
+def converted(expression: Expression, dtype: DType) -> Expression:
+    return expression if expression.dtype is dtype else Apply(dtype, "convert", (expression,))
+
+
+class NestBuilder:
+    def __init__(self) -> None:
+        self.steps: list[Nest | HostStep] = []
+        self.elements = Elements(self.stored)
+        self.placed: dict[Value, Buffer] = {}
+        """The output buffers that values should be computed straight into."""
+        self.source: Source | None = None
+        self._temporaries = 0
+
+    def temporary(self, dtype: DType, shape: Shape, strides: Shape | None = None) -> Buffer:
+        self._temporaries += 1
+        strides = sizes.dense_strides(shape) if strides is None else strides
+        return Buffer(f"tmp{self._temporaries}", dtype, shape, strides)
+
+    def allocate(self, value: Value, strides: Shape | None = None) -> Buffer:
+        """The buffer that `value` will be read from."""
+        buffer = self.placed.get(value) or self.temporary(value.dtype, value.shape, strides)
+        self.elements.buffers[value] = buffer
+        return buffer
+
+    def write(self, axes: Axes, target: Load, value: Expression, overwrites: bool = False) -> None:
+        axes = in_memory_order(axes, target.offset)
+        self.steps.append(
+            Elementwise(
+                axes=axes, write=target, value=value, overwrites=overwrites, source=self.source
+            )
+        )
+
+    def stored(self, value: Value) -> Buffer:
+        """The value's buffer, which is made and filled now if it has none."""
+        if value not in self.elements.buffers:
+            axes, index = axes_over(value.shape, "i")
+            element = self.elements.compute(value, index)
+            buffer = self.allocate(value, strides_like(value.shape, index, element))
+            self.write(axes, buffer.at(index), element)
+        return self.elements.buffers[value]
+
+    def copy(self, value: Value, target: Buffer | None = None) -> Buffer:
+        """Write a value to `target`, or to a new row-major buffer."""
+        target = target or self.temporary(value.dtype, value.shape)
+        axes, index = axes_over(value.shape, "i")
+        self.write(axes, target.at(index), self.elements.read(value, index))
+        return target
+
+    def strided(self, value: Value, index: Shape, *runs: Axes) -> Load:
+        """An element in memory that moves by one fixed stride along each flattened run of axes."""
+        element = self.elements.read(value, index)
+        if isinstance(element, Load) and all(run_stride(element, run) is not None for run in runs):
+            return element
+        return self.copy(value).at(index)
+
+    def reduce(
+        self, write: Load, axes: Axes, inner: Axes, combiner: Combiner, element: Expression
+    ) -> None:
+        """Combine `element` over `inner`."""
+        if not inner:
+            return self.write(axes, write, element)
+        axes, inner = in_memory_order(axes, write.offset), _widest_order(inner, element)
+        rows, steps = sizes.hint(count(axes)), sizes.hint(inner[0].extent)
+        if rows < 8 and steps >= _PARTIAL_RESULTS and sizes.hint(count(inner)) >= _WORTH_SPLITTING:
+            element, inner = self._partial_results(axes, inner, combiner, element)
+        self.steps.append(
+            Reduction(
+                axes=axes,
+                inner=inner,
+                combiner=combiner,
+                write=write,
+                value=element,
+                source=self.source,
+            )
+        )
+
+    def _partial_results(
+        self, axes: Axes, inner: Axes, combiner: Combiner, element: Expression
+    ) -> tuple[Expression, Axes]:
+        """Reduce a few long rows in parts first, so that every thread has some to do."""
+        whole, dtype = inner[0], element.dtype
+        length = sizes.ceil_divide(whole.extent, _PARTIAL_RESULTS)
+        part, step = Axis("part", _PARTIAL_RESULTS), Axis("step", length)
+        position = part * length + step
+        value = guarded(
+            [whole.extent - 1 - position],
+            lambda: Substitution({whole: position})(element),
+            lambda: Literal(dtype, identity(combiner, dtype)),
+        )
+        outer = (*axes, part)
+        write = self.temporary(dtype, tuple(axis.extent for axis in outer)).at(outer)
+        self.steps.append(
+            Reduction(
+                axes=outer,
+                inner=(step, *inner[1:]),
+                combiner=combiner,
+                write=write,
+                value=value,
+                source=self.source,
+            )
+        )
+        return write, (part,)
+
+
+def run_stride(load: Load, run: Sequence[Axis]) -> Size | None:
+    """The stride of a load along a run of axes taken as one, if it has a fixed one."""
+    steps = [sizes.stride(load.offset, axis) for axis in run]
+    last = steps[-1]
+    if last is None or any(isinstance(symbol, Axis) for symbol in sizes.symbols(last)):
+        return None
+    even = sizes.dense_strides([axis.extent for axis in run])
+    return last if steps == [last * step for step in even] else None

@@ -1,0 +1,241 @@
+"""The expression for one element of a value. Movement is an index map, and copies nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from rushlight.errors import InternalError
+from rushlight.ir import ops, sizes
+from rushlight.ir import primitives as p
+from rushlight.ir.composites import SearchSorted
+from rushlight.ir.graph import Value
+from rushlight.ir.pointwise import Bitcast, Convert, Map, Select
+from rushlight.ir.sizes import Axis, Shape, Size
+from rushlight.ir.types import DType
+from rushlight.loops.expressions import (
+    Apply,
+    Buffer,
+    Expression,
+    Guard,
+    Index,
+    Literal,
+    Lookup,
+    Search,
+    undecided,
+)
+
+_LOOKED_UP = "t"
+_SMALL = 2**24
+
+
+def reshaped_index(index: Shape, shape: Shape, source: Shape) -> Shape:
+    """The index into `source` of the element at `index` in `shape`.
+
+    Runs of axes with equal element counts are mapped on their own, which keeps indices simple.
+    """
+    cuts = {sizes.product(source[k:]): k for k in reversed(range(len(source)))}
+    mapped: Shape = ()
+    end, source_end = len(shape), len(source)
+    for start in reversed(range(len(shape))):
+        source_start = cuts.get(sizes.product(shape[start:]), source_end) if start else 0
+        if source_start < source_end:
+            position = sizes.flatten(index[start:end], sizes.dense_strides(shape[start:end]))
+            mapped = sizes.unflatten(position, source[source_start:source_end]) + mapped
+            end, source_end = start, source_start
+    mapped = (0,) * source_end + mapped
+    return tuple(0 if size == 1 else i for i, size in zip(mapped, source, strict=True))
+
+
+def within(index: Sequence[Size], shape: Sequence[Size]) -> list[Size]:
+    """Margins that are not negative exactly when `index` lies within `shape`."""
+    return [margin for i, size in zip(index, shape, strict=True) for margin in (i, size - 1 - i)]
+
+
+def guarded(
+    margins: Sequence[Size], inside: Callable[[], Expression], outside: Callable[[], Expression]
+) -> Expression:
+    open_margins = undecided(margins)
+    if not open_margins:
+        return outside() if open_margins is None else inside()
+    chosen = inside()
+    return Guard(chosen.dtype, open_margins, chosen, outside())
+
+
+def lookup_axes(shape: Sequence[Size], index: Shape = ()) -> list[Axis]:
+    """Axes to bind to looked-up positions, other than those that `index` already depends on."""
+    names = [symbol.name for i in index for symbol in sizes.symbols(i) if isinstance(symbol, Axis)]
+    first = max((int(name[1:]) + 1 for name in names if name[0] == _LOOKED_UP), default=0)
+    return [Axis(f"{_LOOKED_UP}{first + k}", size) for k, size in enumerate(shape)]
+
+
+def interleaved(axes: Sequence[int], picked: Sequence[Size], rest: Sequence[Size]) -> Shape:
+    """An index with `picked` at `axes`, and `rest` in the other places."""
+    at, others = dict(zip(axes, picked, strict=True)), iter(rest)
+    return tuple(at[k] if k in at else next(others) for k in range(len(picked) + len(rest)))
+
+
+def as_size(expression: Expression) -> Size | None:
+    """An i64 expression as index arithmetic, if it is that."""
+    match expression:
+        case Index(size=size):
+            return size
+        case Literal(DType.i64, int(value)) if abs(value) < _SMALL:
+            return value
+    return None
+
+
+def applied(dtype: DType, function: str, *arguments: Expression) -> Expression:
+    """Keeps arithmetic on positions in the size algebra, where a gather can become a plain read."""
+    match function, [as_size(argument) for argument in arguments]:
+        case "add", [int() | sizes.Expr() as a, int() | sizes.Expr() as b]:
+            return Index(dtype, a + b)
+        case "sub", [int() | sizes.Expr() as a, int() | sizes.Expr() as b]:
+            return Index(dtype, a - b)
+        case "mul", [int() | sizes.Expr() as a, int() | sizes.Expr() as b]:
+            # Products of positions could wrap around, which the algebra knows nothing of.
+            if _is_small(a * b):
+                return Index(dtype, a * b)
+        case "lt" | "le", [int() | sizes.Expr() as a, int() | sizes.Expr() as b]:
+            decided = undecided([b - a - (function == "lt")])
+            if not decided:
+                return Literal(dtype, decided is not None)
+    match function, arguments:
+        case "select", (Literal(value=condition), if_true, if_false):
+            return if_true if condition else if_false
+        case "and", (Literal(DType.bool, True), other) | (other, Literal(DType.bool, True)):
+            return other
+    return Apply(dtype, function, arguments)
+
+
+def _is_small(size: Size) -> bool:
+    return all(
+        abs(scale) < _SMALL
+        and sum(isinstance(atom, Axis) for atom in atoms) <= 1
+        and len(atoms) < 3
+        for atoms, scale in sizes.terms(size)
+    )
+
+
+class Elements:
+    """Reads values: from their buffers if they have them, or else by recomputing them."""
+
+    def __init__(self, store: Callable[[Value], Buffer]) -> None:
+        self.buffers: dict[Value, Buffer] = {}
+        self._store = store
+        self._read: dict[tuple[Value, Shape], Expression] = {}
+
+    def read(self, value: Value, index: Sequence[Size]) -> Expression:
+        key = value, tuple(index)
+        if value in self.buffers and key not in self._read:
+            self._read[key] = self.buffers[value].at(index)
+        elif key not in self._read:
+            self._read[key] = self.compute(*key)
+        return self._read[key]
+
+    def compute(self, value: Value, index: Shape) -> Expression:
+        """The element by the value's own definition, even if it has a buffer."""
+        dtype, operands = value.dtype, value.operands
+
+        def pointwise(function: str) -> Expression:
+            return applied(dtype, function, *(self.read(x, index) for x in operands))
+
+        match value.op:
+            case Map(function):
+                return pointwise(function)
+            case Select():
+                return pointwise("select")
+            case Convert():
+                return pointwise("convert")
+            case Bitcast():
+                return pointwise("bitcast")
+            case p.Constant(array=array):
+                return Literal(dtype, dtype.round(array.item()))
+            case p.Iota(axis=axis):
+                return Index(dtype, index[axis])
+            case p.SizeValue(size):
+                return Index(dtype, size)
+            case p.Movement() as op:
+                return self._moved(op, value, index)
+            case SearchSorted(right):
+                boundaries = self._store(operands[0])
+                row = boundaries.at((*index[: len(boundaries.shape) - 1], 0)).offset
+                return Search(dtype, boundaries, row, self.read(operands[1], index), right)
+        raise InternalError(f"{value.op} has no expression for one element")
+
+    def _moved(self, op: p.Movement, value: Value, index: Shape) -> Expression:
+        x, *others = value.operands
+        match op:
+            case p.Broadcast():
+                pairs = zip(index[value.rank - x.rank :], x.shape, strict=True)
+                return self.read(x, [0 if size == 1 else i for i, size in pairs])
+            case p.Reshape():
+                return self.read(x, reshaped_index(index, value.shape, x.shape))
+            case p.Transpose(order):
+                return self.read(x, [index[axis] for axis in ops.inverse(order)])
+            case p.Slice(starts, steps):
+                return self.read(x, stepped(index, starts, steps))
+            case p.Reverse(axes):
+                mirrored = (x.shape[k] - 1 - i if k in axes else i for k, i in enumerate(index))
+                return self.read(x, list(mirrored))
+            case p.Pad(before):
+                inner = [i - amount for i, amount in zip(index, before, strict=True)]
+                padded = [k for k in range(x.rank) if x.shape[k] != value.shape[k]]
+                margins = within([inner[k] for k in padded], [x.shape[k] for k in padded])
+                return guarded(
+                    margins, lambda: self.read(x, inner), lambda: self.read(others[0], ())
+                )
+            case p.Concat(axis):
+                return self._piece(value.operands, axis, index)
+            case p.UpdateSlice():
+                return self._updated(op, x, others[0], index)
+            case p.Gather(axes):
+                return self._gathered(x, axes, others, index)
+        raise InternalError(f"{op} has no index map")
+
+    def _piece(self, pieces: Sequence[Value], axis: int, index: Shape) -> Expression:
+        first, *rest = pieces
+        size = first.shape[axis]
+        return guarded(
+            [size - 1 - index[axis]] if rest else [],
+            lambda: self.read(first, index),
+            lambda: self._piece(rest, axis, ops.replaced(index, axis, index[axis] - size)),
+        )
+
+    def _updated(self, op: p.UpdateSlice, x: Value, update: Value, index: Shape) -> Expression:
+        inner, margins = list(index), []
+        for k, (start, step, size) in enumerate(
+            zip(op.starts, op.steps, update.shape, strict=True)
+        ):
+            if (start, step, size) != (0, 1, x.shape[k]):
+                distance = index[k] - start
+                inner[k] = 0 if size == 1 else distance // step
+                margins += [distance, (size - 1) * step - distance, -(distance % step)]
+        return guarded(margins, lambda: self.read(update, inner), lambda: self.read(x, index))
+
+    def _gathered(
+        self, x: Value, axes: Sequence[int], indices: Sequence[Value], index: Shape
+    ) -> Expression:
+        split, shape = indices[0].rank, [x.shape[axis] for axis in axes]
+
+        def element() -> Expression:
+            picked: list[Size] = []
+            lookups: list[tuple[Axis, Expression]] = []
+            for axis, source in zip(lookup_axes(shape, index), indices, strict=True):
+                position = self.read(source, index[:split])
+                known = 0 if axis.extent == 1 else as_size(position)
+                picked.append(axis if known is None else sizes.clamp(known, 0, axis.extent - 1))
+                lookups += [(axis, position)] if known is None else []
+            body = self.read(x, interleaved(axes, picked, index[split:]))
+            for axis, position in reversed(lookups):
+                body = Lookup(body.dtype, axis, position, body)
+            return body
+
+        return guarded([size - 1 for size in shape], element, lambda: zero(x.dtype))
+
+
+def stepped(index: Shape, starts: Shape, steps: Shape) -> Shape:
+    return tuple(start + i * step for i, start, step in zip(index, starts, steps, strict=True))
+
+
+def zero(dtype: DType) -> Literal:
+    return Literal(dtype, dtype.round(0))

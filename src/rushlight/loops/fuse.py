@@ -1,0 +1,267 @@
+"""Fusion: each nest joins a kernel that produces what it reads, or one that reads the same.
+
+An indexed dependence that the two share suggests how their axes correspond. Whatever it suggests,
+the nest joins only if it then reads from that kernel nothing but the point being computed.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from rushlight.ir import sizes
+from rushlight.ir.sizes import Axis, FloorDiv, Mod, Size
+from rushlight.loops.dependences import (
+    Dependence,
+    Indexed,
+    Ordering,
+    dependences,
+    plain_copy,
+    written_by,
+)
+from rushlight.loops.elements import reshaped_index
+from rushlight.loops.expressions import Buffer, Substitution, walk
+from rushlight.loops.nests import (
+    Axes,
+    Computation,
+    Elementwise,
+    HostStep,
+    Kernel,
+    LoopProgram,
+    Nest,
+    Reduction,
+    count,
+    extents,
+)
+
+_MOST_NESTS = 24
+"""More would spill registers, and take long to compile."""
+_SIBLINGS_TRIED = 4
+_FEW_ROWS, _MUCH_WORK = 8, 1 << 16
+
+
+@dataclass(eq=False)
+class _Group:
+    """A step of the program in the making."""
+
+    order: int
+    step: Kernel | HostStep
+    after: set[_Group] = field(default_factory=set)
+    before: set[_Group] = field(default_factory=set)
+
+    def leads_to(self, others: set[_Group]) -> bool:
+        seen, pending = {self}, [self]
+        while others and pending:
+            for later in pending.pop().before - seen:
+                if later in others:
+                    return True
+                seen.add(later)
+                pending.append(later)
+        return False
+
+
+def fuse(program: LoopProgram) -> LoopProgram:
+    needs = [dependences(step) for step in program.steps]
+    readers = Counter(buffer for found in needs for buffer in {d.buffer for d in found})
+    writes = Counter(buffer for step in program.steps for buffer in step.written)
+    in_pieces = {buffer for buffer, times in writes.items() if times > 1}
+    groups: list[_Group] = []
+    writers: defaultdict[Buffer, list[_Group]] = defaultdict(list)
+    users: defaultdict[Buffer, list[_Group]] = defaultdict(list)
+    last_effect: list[_Group] = []
+
+    for step, found in zip(program.steps, needs, strict=True):
+        producers = {group for d in found for group in writers[d.buffer]}
+        overwritten = [d.buffer for d in found if isinstance(d, Ordering)]
+        earlier = producers.union(*(users[buffer] for buffer in overwritten))
+        if overwritten or isinstance(step, HostStep):
+            earlier.update(last_effect)
+
+        home = None
+        if isinstance(step, Kernel) and _may_join(step, in_pieces):
+            siblings = {group for d in found for group in users[d.buffer][-_SIBLINGS_TRIED:]}
+            for group in [*_latest_first(producers), *_latest_first(siblings - producers)]:
+                if isinstance(group.step, Kernel):
+                    joined = _joined(group.step, step, in_pieces, readers)
+                    if joined and not group.leads_to(earlier - {group}):
+                        home, group.step = group, joined
+                        break
+        if home is None:
+            groups.append(home := _Group(len(groups), step))
+
+        for group in earlier - {home}:
+            home.after.add(group)
+            group.before.add(home)
+        for dependence in found:
+            users[dependence.buffer].append(home)
+        for buffer in step.written:
+            writers[buffer].append(home)
+        if isinstance(step, HostStep):
+            last_effect = [home]
+
+    def finished(group: _Group) -> Kernel | HostStep:
+        if isinstance(group.step, HostStep):
+            return group.step
+        temporary = set(group.step.written) - arguments - in_pieces
+        local = frozenset(b for b in temporary if set(users[b]) <= {group})
+        return replace(group.step, local=local)
+
+    arguments = set(program.arguments)
+    return replace(program, steps=tuple(map(finished, _scheduled(groups))))
+
+
+def _latest_first(groups: set[_Group]) -> list[_Group]:
+    return sorted(groups, key=lambda group: -group.order)
+
+
+def _scheduled(groups: Sequence[_Group]) -> Iterator[_Group]:
+    """An order that respects the dependences, and otherwise keeps the program's own."""
+    waiting = {group: len(group.after) for group in groups}
+    ready = [group.order for group in groups if not group.after]
+    while ready:
+        group = groups[heapq.heappop(ready)]
+        yield group
+        for later in group.before:
+            waiting[later] -= 1
+            if not waiting[later]:
+                heapq.heappush(ready, later.order)
+
+
+def _is_in_place_copy(kernel: Kernel, in_pieces: set[Buffer]) -> bool:
+    """A copy before or after an update in place stays alone, for the memory plan to drop."""
+    return not in_pieces.isdisjoint(plain_copy(kernel) or ())
+
+
+def _may_join(kernel: Kernel, in_pieces: set[Buffer]) -> bool:
+    (nest,) = kernel.nests
+    if isinstance(nest, Elementwise):
+        updates_part = nest.overwrites and nest.write.buffer in in_pieces
+        return not updates_part and not _is_in_place_copy(kernel, in_pieces)
+    return isinstance(nest, Reduction)
+
+
+def _joined(
+    host: Kernel, guest: Kernel, in_pieces: set[Buffer], readers: Counter[Buffer]
+) -> Kernel | None:
+    """`host` with the one nest of `guest` added, if that is legal and likely to pay."""
+    (nest,) = guest.nests
+    assert isinstance(nest, Computation)
+    fusable = all(isinstance(n, Elementwise | Reduction) for n in host.computations)
+    if not fusable or len(host.nests) >= _MOST_NESTS or _is_in_place_copy(host, in_pieces):
+        return None
+    if count(nest.axes + nest.inner) not in (count(host.rows), count(host.rows + host.columns)):
+        return None
+    if isinstance(nest, Reduction) and host.anchor:
+        return None
+    theirs = [written_by(n) for n in host.nests]
+    if not host.anchor:
+        theirs += [d for d in dependences(host) if isinstance(d, Indexed)]
+    ours = [d for d in dependences(nest) if isinstance(d, Indexed)]
+    for link, read in ((a, b) for a in theirs for b in ours if a.buffer is b.buffer):
+        kernel = _aligned(host, link.offset, nest, read.offset)
+        only_reader = host.anchor is not None and len(host.nests) == readers[link.buffer] == 1
+        if (
+            kernel
+            and _is_legal(kernel, in_pieces)
+            and _pays(kernel, [*host.nests, nest], only_reader)
+        ):
+            return kernel
+    return None
+
+
+def _aligned(host: Kernel, theirs: Size, nest: Computation, ours: Size) -> Kernel | None:
+    """Both in one set of axes, chosen so that they meet at the offsets `theirs` and `ours`."""
+    own, everywhere = nest.axes + nest.inner, host.rows + host.columns
+    if isinstance(nest, Reduction) and not host.columns:
+        # The reduction knows where rows end, so the host moves to its axes.
+        mapping = _correspondence(host.rows, theirs, own, ours)
+        if mapping is None:
+            return None
+        change = Substitution(mapping)
+        return Kernel(
+            nest.axes, nest.inner, (*(n.moved(change, own) for n in host.computations), nest)
+        )
+    axes = everywhere if count(own) == count(everywhere) else host.rows
+    mapping = _correspondence(own, ours, axes, theirs)
+    if mapping is None:
+        return None
+    if isinstance(nest, Elementwise):
+        return replace(host, nests=(*host.nests, nest.moved(Substitution(mapping), axes)))
+    crossing = any(sizes.symbols(mapping[axis]) & set(host.columns) for axis in nest.axes)
+    if crossing or count(nest.axes) != count(host.rows) or axes != everywhere:
+        return None
+    moved = nest.moved(Substitution(mapping), host.rows, host.columns)
+    return replace(host, nests=(*host.nests, moved))
+
+
+def _walk_order(axes: Axes, offset: Size) -> Axes | None:
+    """The axes that move an offset, from the furthest to the least; then those that do not."""
+    steps = {axis: sizes.stride(offset, axis) for axis in axes}
+    distances = {axis: sizes.hint(step) for axis, step in steps.items() if step is not None}
+    if len(distances) < len(axes):
+        return None
+    return tuple(sorted(axes, key=lambda axis: -abs(distances[axis])))
+
+
+def _correspondence(
+    axes: Axes, offset: Size, targets: Axes, target_offset: Size
+) -> dict[Axis, Size] | None:
+    """A one-to-one map from the points of `axes` to those of `targets`, in memory order."""
+    ours, theirs = _walk_order(axes, offset), _walk_order(targets, target_offset)
+    if ours is None or theirs is None or count(ours) != count(theirs):
+        return None
+    index = reshaped_index(theirs, extents(theirs), extents(ours))
+    mapping: dict[Axis, Size] = dict(zip(ours, index, strict=True))
+    return mapping if sizes.substitute(offset, mapping) == target_offset else None
+
+
+def _is_legal(kernel: Kernel, in_pieces: set[Buffer]) -> bool:
+    """Whether the last nest shares with the others only the elements of the point at hand."""
+    *others, last = kernel.nests
+    writes = {buffer: nest.write for nest in others for buffer in nest.written}
+
+    def at_point(dependence: Dependence, write: Indexed) -> bool:
+        return isinstance(dependence, Indexed) and dependence.offset == write.offset
+
+    for dependence in dependences(last):
+        buffer = dependence.buffer
+        if buffer in writes:
+            write = next(written_by(nest) for nest in others if buffer in nest.written)
+            if buffer in in_pieces or write.buffer is not buffer or not at_point(dependence, write):
+                return False
+        elif isinstance(dependence, Ordering):
+            for nest in others:
+                for read in (d for d in dependences(nest) if d.buffer is buffer):
+                    if nest is kernel.anchor or not at_point(read, written_by(last)):
+                        return False
+    return True
+
+
+def _divisions(nests: Sequence[Nest], axis: Axis | None) -> int:
+    """How many divisions the nests make of an axis; with no axis, of their own innermost."""
+    total = 0
+    for nest in nests:
+        if isinstance(nest, Computation):
+            along = {*nest.axes[-1:], *nest.inner[-1:]} if axis is None else {axis}
+            found = (s for node in walk([nest.write, *nest.expressions]) for s in node.sizes)
+            operations = {op for size in found for op in sizes.operations(size)}
+            total += sum(
+                isinstance(op, FloorDiv | Mod) and bool(op.symbols & along) for op in operations
+            )
+    return total
+
+
+def _pays(kernel: Kernel, originals: Sequence[Nest], only_reader: bool) -> bool:
+    everywhere = kernel.rows + kernel.columns
+    rows, work = sizes.hint(count(kernel.rows)), sizes.hint(count(everywhere))
+    last = kernel.computations[-1]
+    if rows < _FEW_ROWS and work >= _MUCH_WORK and kernel.spans_columns(last):
+        return False  # Apart, the elementwise nests can use every thread.
+    writes = [n.write for n in kernel.nests if n.axes == everywhere]
+    along = {axis for w in writes for axis in everywhere if sizes.stride(w.offset, axis) == 1}
+    if len(along) > 1 and not only_reader:
+        return False  # One of the stores would be scattered.
+    innermost = along or set(everywhere[-1:])
+    return all(_divisions(kernel.nests, axis) <= _divisions(originals, None) for axis in innermost)

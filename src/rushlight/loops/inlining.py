@@ -1,0 +1,101 @@
+"""Decides which values get a buffer, and which are recomputed inside the nests that read them."""
+
+from collections import Counter
+
+from rushlight.ir import primitives as p
+from rushlight.ir import sizes
+from rushlight.ir.composites import Attention, SearchSorted
+from rushlight.ir.graph import Graph, Node, Value
+from rushlight.ir.pointwise import Convert, Map, Pointwise
+
+_MANY = 2
+_LONGEST_CHAIN = 32
+"""Bounds the depth of an expression. Fusion joins the pieces again."""
+_MOST_FREE_STEPS = 12
+_MOST_INLINE_PIECES = 3
+_CHEAP = frozenset(
+    ["add", "sub", "mul", "min", "max", "neg", "and", "or", "not", "eq", "ne", "lt", "le"]
+)
+
+
+def written_in_pieces(node: Node) -> bool:
+    """Whether a concat or an update is better done by writing each part than by choosing."""
+    match node.op:
+        case p.Concat():
+            return len(node.operands) > _MOST_INLINE_PIECES
+        case p.UpdateSlice():
+            whole, part = (sizes.hint(x.type.count) for x in node.operands)
+            return part * 4 < whole
+    return False
+
+
+def can_inline(node: Node) -> bool:
+    sources = p.Iota | p.SizeValue | Pointwise | p.Movement | SearchSorted
+    return isinstance(node.op, sources) and not written_in_pieces(node)
+
+
+def _computes(node: Node) -> bool:
+    """Whether evaluating it again costs more than index arithmetic."""
+    choosing = p.Gather | p.Concat | p.UpdateSlice
+    return isinstance(node.op, Pointwise | SearchSorted | choosing)
+
+
+def _repeats(node: Node, position: int) -> bool:
+    """Whether a node reads the elements of an operand more than once each, or needs it in memory."""
+    operand = node.operands[position]
+    match node.op:
+        case p.Broadcast():
+            return operand.type.count != node.results[0].type.count
+        case p.Gather():
+            picks_rows = operand.type.count != node.results[0].type.count
+            return position == 0 or picks_rows
+        case p.UpdateSlice():
+            # An update that is ready beforehand lets its base be overwritten in place.
+            return position == 1 and written_in_pieces(node)
+        case p.Scatter():
+            return position > 0
+        case p.Pad():
+            return position == 1
+        case SearchSorted():
+            return position == 0
+        case p.Matmul() | p.Convolution():
+            return not isinstance(operand.op, Convert)
+    return isinstance(node.op, p.ReduceWindow | Attention | p.Extern)
+
+
+def _free(graph: Graph) -> set[Value]:
+    """The values that take a few cheap steps and no memory, such as masks made from positions."""
+    steps: dict[Value, int] = {}
+    for node in graph.nodes:
+        match node.op:
+            case p.Constant(array=array) if array.ndim > 0:
+                continue
+            case Map(function) if function not in _CHEAP:
+                continue
+            case p.Constant() | p.Iota() | p.SizeValue() | Pointwise() | p.Movement():
+                if not written_in_pieces(node) and all(x in steps for x in node.operands):
+                    cost = _computes(node) + sum(steps[x] for x in node.operands)
+                    if cost <= _MOST_FREE_STEPS:
+                        steps[node.results[0]] = cost
+    return set(steps)
+
+
+def stored_values(graph: Graph) -> set[Value]:
+    """Those of the values that could be inlined which should not be."""
+    free = _free(graph)
+    evaluations = Counter(graph.outputs)
+    depth: Counter[Value] = Counter()
+    stored: set[Value] = set()
+    for node in reversed(graph.nodes):
+        times, below = 1, 0
+        if can_inline(node):
+            (value,) = node.results
+            shared = evaluations[value] > 1 and _computes(node) and value not in free
+            if shared or depth[value] >= _LONGEST_CHAIN:
+                stored.add(value)
+            else:
+                times, below = min(evaluations[value], _MANY), depth[value] + 1
+        for position, operand in enumerate(node.operands):
+            evaluations[operand] += _MANY if _repeats(node, position) else times
+            depth[operand] = max(depth[operand], below)
+    return stored

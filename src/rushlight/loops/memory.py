@@ -1,0 +1,80 @@
+"""The memory plan: drops copies by updating in place, and shares arena blocks between buffers."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from rushlight.ir import sizes
+from rushlight.ir.sizes import Size
+from rushlight.loops.dependences import buffers_of, plain_copy
+from rushlight.loops.expressions import Buffer
+from rushlight.loops.nests import HostStep, Kernel, LoopProgram, Memory
+
+
+def plan_memory(program: LoopProgram) -> LoopProgram:
+    uses: defaultdict[Buffer, list[int]] = defaultdict(list)
+    for time, step in enumerate(program.steps):
+        for buffer in buffers_of(step):
+            uses[buffer].append(time)
+    given = {*program.arguments, *program.constants}
+    temporaries = [buffer for buffer in uses if buffer not in given]
+    owner = _share_across_copies(program, uses, temporaries)
+    blocks, block_of = _assign_blocks({b: uses[b] for b in temporaries if owner[b] is b})
+    homes: dict[Buffer, Buffer | int] = {b: block_of.get(owner[b], owner[b]) for b in temporaries}
+
+    def is_needed(step: Kernel | HostStep) -> bool:
+        copy = plain_copy(step)
+        return copy is None or len({owner.get(buffer, buffer) for buffer in copy}) == 2
+
+    steps = tuple(filter(is_needed, program.steps))
+    return replace(program, steps=steps, memory=Memory(tuple(blocks), homes))
+
+
+def _share_across_copies(
+    program: LoopProgram, uses: dict[Buffer, list[int]], temporaries: Sequence[Buffer]
+) -> dict[Buffer, Buffer]:
+    """For each temporary, the buffer whose memory it uses. The owners' `uses` grow to match."""
+    owner = {buffer: buffer for buffer in temporaries}
+    copies = {time: copy for time, step in enumerate(program.steps) if (copy := plain_copy(step))}
+    for time, (source, target) in copies.items():
+        root = owner.get(source)
+        if root not in owner:
+            continue
+        assert root is not None
+        if target in owner:
+            if max(uses[root]) == time == uses[target][0]:
+                owner[target] = root
+                uses[root] += uses[target]
+            continue
+        # An argument can hold the value from the start, if its old contents are dead by then.
+        start = min(uses[root])
+        starts_as_target = copies.get(start, (None,))[0] is target
+        if not any(start + starts_as_target <= use != time for use in uses[target] if use <= time):
+            for buffer in [b for b in owner if owner[b] is root]:
+                owner[buffer] = target
+    return owner
+
+
+def _assign_blocks(lifetimes: dict[Buffer, list[int]]) -> tuple[list[Size], dict[Buffer, int]]:
+    """Each buffer takes the free block that suits it best, which grows if it must."""
+    blocks: list[Size] = []
+    free_after: list[int] = []
+    block_of: dict[Buffer, int] = {}
+    for buffer, times in sorted(lifetimes.items(), key=lambda item: min(item[1])):
+        size = buffer.type.count * buffer.dtype.bytes
+        start, wanted = min(times), sizes.hint(size)
+
+        def misfit(block: int, wanted: int = wanted) -> tuple[bool, int, int]:
+            spare = sizes.hint(blocks[block]) - wanted
+            return spare < 0, abs(spare), -free_after[block]  # The latest freed is still in cache.
+
+        free = [block for block, end in enumerate(free_after) if end < start]
+        block = min(free, key=misfit, default=len(blocks))
+        if block == len(blocks):
+            blocks.append(size)
+            free_after.append(0)
+        blocks[block], free_after[block] = sizes.maximum(blocks[block], size), max(times)
+        block_of[buffer] = block
+    return blocks, block_of

@@ -1,0 +1,224 @@
+"""Loop nests, the kernels that they fuse into, and the program that those make up."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self, TypeAlias
+
+from rushlight.ir import sizes
+from rushlight.ir.graph import Source
+from rushlight.ir.primitives import Check, Combiner, Extern
+from rushlight.ir.sizes import Axis, Shape, Size, Symbol
+from rushlight.ir.types import Array
+from rushlight.loops.expressions import Buffer, Expression, Load, Substitution
+
+Axes: TypeAlias = tuple[Axis, ...]
+
+
+def extents(axes: Sequence[Axis]) -> Shape:
+    return tuple(axis.extent for axis in axes)
+
+
+def count(axes: Sequence[Axis]) -> Size:
+    return sizes.product(extents(axes))
+
+
+def position(axes: Sequence[Axis]) -> Size:
+    """How far into a row-major walk over these axes a point lies."""
+    return sizes.flatten(axes, sizes.dense_strides(extents(axes)))
+
+
+def axes_over(shape: Sequence[Size], prefix: str) -> tuple[Axes, Shape]:
+    """Axes that cover a shape, and the index that they make. A size of 1 needs no axis."""
+    index = tuple(0 if size == 1 else Axis(f"{prefix}{k}", size) for k, size in enumerate(shape))
+    return tuple(i for i in index if isinstance(i, Axis)), index
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Nest:
+    """Loops that write to one buffer. The points of `axes` are independent of each other."""
+
+    axes: Axes
+    write: Load
+    source: Source | None = None
+
+    @property
+    def expressions(self) -> tuple[Expression, ...]:
+        raise NotImplementedError
+
+    @property
+    def written(self) -> tuple[Buffer, ...]:
+        return (self.write.buffer,)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Computation(Nest):
+    """The nests that evaluate one expression at each point of `axes` and `inner`."""
+
+    value: Expression
+    inner: Axes = ()
+    """Loops within each point of `axes`, whose steps are not independent."""
+
+    @property
+    def expressions(self) -> tuple[Expression, ...]:
+        return (self.value,)
+
+    def moved(self, change: Substitution, axes: Axes, inner: Axes = ()) -> Self:
+        """The same nest over other axes."""
+        write, value = change.load(self.write), change(self.value)
+        return replace(self, axes=axes, inner=inner, write=write, value=value)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Elementwise(Computation):
+    overwrites: bool = False
+    """Whether the buffer already holds something, which earlier nests may read."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Reduction(Computation):
+    combiner: Combiner
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class RunningTotal(Computation):
+    """A reduction that writes its total at every step."""
+
+    combiner: Combiner
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ScatteredWrite(Computation):
+    """Writes into a buffer that already holds something, at positions that it looks up."""
+
+    positions: tuple[tuple[Axis, Expression], ...]
+    combiner: Combiner | None
+
+    @property
+    def expressions(self) -> tuple[Expression, ...]:
+        return (self.value, *(position for _, position in self.positions))
+
+    def moved(self, change: Substitution, axes: Axes, inner: Axes = ()) -> Self:
+        positions = tuple((axis, change(position)) for axis, position in self.positions)
+        return replace(super().moved(change, axes, inner), positions=positions)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Contraction(Nest):
+    """The sum over `inner` of `strided * other`: a matrix product or a convolution.
+
+    `strided` does not depend on `columns`, and moves by a fixed stride along `row` and along the
+    flattened `inner`. `other` is any expression that does not depend on `row`. The rest of `axes`
+    are batch axes.
+    """
+
+    row: Axis
+    columns: Axes
+    inner: Axes
+    strided: Load
+    other: Expression
+
+    @property
+    def expressions(self) -> tuple[Expression, ...]:
+        return self.strided, self.other
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class AttentionNest(Nest):
+    """`ir.composites.Attention`. The key and the value move by fixed strides along their axes."""
+
+    query_axis: Axis
+    key_axis: Axis
+    depth_axis: Axis
+    value_axis: Axis
+    query: Expression
+    key: Load
+    value: Load
+    scale: Expression
+    bias: Expression | None
+    causal: bool
+    log_sums: Load | None
+
+    @property
+    def expressions(self) -> tuple[Expression, ...]:
+        return (self.query, self.key, self.value, self.scale, *filter(None, [self.bias]))
+
+    @property
+    def written(self) -> tuple[Buffer, ...]:
+        return tuple(write.buffer for write in (self.write, self.log_sums) if write)
+
+
+@dataclass(frozen=True, eq=False)
+class HostStep:
+    """A step that is no loop: an extern call, or a check of one flag."""
+
+    op: Extern | Check
+    operands: tuple[Buffer, ...]
+    written: tuple[Buffer, ...] = ()
+    source: Source | None = None
+
+
+@dataclass(frozen=True)
+class Tiling:
+    vector: Axis | None = None
+    """The axis whose neighbouring points are computed together."""
+    across: Axis | None = None
+    """An axis along which some operands lie instead. They are read in square tiles and turned."""
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """Nests that share their loops: over `rows`, and within each row over `columns`.
+
+    A nest spans both, or the rows alone. If the first is a contraction or an attention, then the
+    rows are its axes and the others are its epilogue.
+    """
+
+    rows: Axes
+    columns: Axes
+    nests: tuple[Nest, ...]
+    local: frozenset[Buffer] = frozenset()
+    """The buffers that no other step reads, which need no memory."""
+    tiling: Tiling = Tiling()
+
+    @property
+    def anchor(self) -> Contraction | AttentionNest | None:
+        first = self.nests[0]
+        return first if isinstance(first, Contraction | AttentionNest) else None
+
+    @property
+    def computations(self) -> list[Computation]:
+        return [nest for nest in self.nests if isinstance(nest, Computation)]
+
+    @property
+    def written(self) -> tuple[Buffer, ...]:
+        return tuple(buffer for nest in self.nests for buffer in nest.written)
+
+    def spans_columns(self, nest: Computation) -> bool:
+        return bool(self.columns) and nest.axes + nest.inner != self.rows
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Where the buffers live."""
+
+    blocks: Shape = ()
+    """The size in bytes of each block of the arena."""
+    homes: dict[Buffer, Buffer | int] = field(default_factory=dict)
+    """For each temporary buffer, its block, or the argument whose memory it borrows."""
+
+
+@dataclass(frozen=True, eq=False)
+class LoopProgram:
+    symbols: tuple[Symbol, ...]
+    arguments: tuple[Buffer, ...]
+    """The inputs, then the fresh outputs."""
+    constants: dict[Buffer, Array]
+    steps: tuple[Kernel | HostStep, ...]
+    memory: Memory = Memory()
+
+    def __str__(self) -> str:
+        from rushlight.loops.text import program_text
+
+        return program_text(self)

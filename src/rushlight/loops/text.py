@@ -1,0 +1,115 @@
+"""Loop programs as text."""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from rushlight.ir.sizes import Axis
+from rushlight.loops import expressions as e
+from rushlight.loops import nests as n
+from rushlight.loops.dependences import buffers_of
+
+Namer = Callable[[e.Buffer], str]
+
+
+def _loops(axes: Sequence[Axis]) -> str:
+    return ", ".join(f"{axis} < {axis.extent}" for axis in axes)
+
+
+class _NestPrinter:
+    def __init__(self, nest: n.Nest, name: Namer) -> None:
+        self._name = name
+        self._shared: dict[e.Expression, str] = {}
+        self.definitions: list[str] = []
+        nodes = list(e.walk(nest.expressions))
+        uses = Counter(operand for node in nodes for operand in node.operands)
+        for node in nodes:
+            if uses[node] > 1 and node.operands:
+                self.definitions.append(f"v{len(self._shared)} = {self(node)}")
+                self._shared[node] = f"v{len(self._shared)}"
+
+    def __call__(self, node: e.Expression) -> str:
+        if node in self._shared:
+            return self._shared[node]
+        match node:
+            case e.Literal(dtype, value):
+                return f"{value}:{dtype}"
+            case e.Index(size=size):
+                return f"index({size})"
+            case e.Load(buffer=buffer, index=index):
+                return f"{self._name(buffer)}[{', '.join(map(str, index))}]"
+            case e.Apply(dtype, function, arguments):
+                typed = f"{function}<{dtype}>" if function in ("convert", "bitcast") else function
+                return f"{typed}({', '.join(map(self, arguments))})"
+            case e.Guard(_, margins, inside, outside):
+                condition = " and ".join(f"{margin} >= 0" for margin in margins)
+                return f"({self(inside)} if {condition} else {self(outside)})"
+            case e.Lookup(_, axis, position, body):
+                return f"({self(body)} where {_loops([axis])} is {self(position)})"
+            case e.Search(_, buffer, row, needle, right):
+                side = "right" if right else "left"
+                return f"search_{side}({self._name(buffer)} + {row}, {self(needle)})"
+        raise AssertionError(node)
+
+
+def _nest_text(nest: n.Nest, name: Namer) -> str:
+    show = _NestPrinter(nest, name)
+    match nest:
+        case n.Elementwise(value=value):
+            body = show(value)
+        case n.Reduction() | n.RunningTotal():
+            kind = "reduce" if isinstance(nest, n.Reduction) else "scan"
+            body = f"{kind}_{nest.combiner}({show(nest.value)})"
+        case n.ScatteredWrite():
+            where = ", ".join(f"{_loops([axis])} is {show(at)}" for axis, at in nest.positions)
+            body = f"scatter_{nest.combiner or 'set'}({show(nest.value)}) where {where}"
+        case n.Contraction():
+            body = (
+                f"contract({show(nest.strided)}, {show(nest.other)}) over {_loops(nest.inner)}"
+                f" with row {nest.row}, columns {', '.join(map(str, nest.columns))}"
+            )
+        case n.AttentionNest():
+            operands = ", ".join(map(show, nest.expressions))
+            body = f"{'causal_' * nest.causal}attention({operands})"
+            body += f" over {_loops([nest.key_axis, nest.depth_axis])}"
+            body += f" and {show(nest.log_sums)}" if nest.log_sums else ""
+    return "; ".join([*show.definitions, f"{show(nest.write)} = {body}"])
+
+
+def kernel_text(kernel: n.Kernel, name: Namer, sources: bool = False) -> str:
+    head = f"kernel for {_loops(kernel.rows) or 'once'}"
+    head += f"; within a row, for {_loops(kernel.columns)}" if kernel.columns else ""
+    for label, axis in (
+        ("; vector", kernel.tiling.vector),
+        (", tiled across", kernel.tiling.across),
+    ):
+        head += "" if axis is None else f"{label} {axis}"
+    lines = [head]
+    for nest in kernel.nests:
+        per_row = (
+            isinstance(nest, n.Computation) and kernel.columns and not kernel.spans_columns(nest)
+        )
+        line = f"  {'per row: ' if per_row else ''}{'local ' * (nest.write.buffer in kernel.local)}"
+        line += _nest_text(nest, name)
+        if sources and nest.source:
+            line += f" at {json.dumps(nest.source.file)}:{nest.source.line}"
+        lines.append(line)
+    return "\n".join(lines)
+
+
+def program_text(program: n.LoopProgram) -> str:
+    lines = [f"block {k}: {size} bytes" for k, size in enumerate(program.memory.blocks)]
+    for buffer in dict.fromkeys(b for step in program.steps for b in buffers_of(step)):
+        line = f"buffer {buffer.name}: {buffer.type} strides {list(buffer.strides)}"
+        if (home := program.memory.homes.get(buffer)) is not None:
+            line += f" in block {home}" if isinstance(home, int) else f" in {home.name}"
+        lines.append(line)
+    for step in program.steps:
+        if isinstance(step, n.Kernel):
+            lines.append(kernel_text(step, lambda buffer: buffer.name, sources=True))
+        else:
+            operands, results = (
+                ", ".join(b.name for b in bs) for bs in (step.operands, step.written)
+            )
+            lines.append(f"host {step.op}({operands}){' -> ' * bool(results)}{results}")
+    return "\n".join(lines)

@@ -1,0 +1,191 @@
+"""Shapes each kernel's loops: splits and merges axes, and chooses those to tile.
+
+The choice looks at the strides of indexed dependences alone.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from rushlight.ir import sizes
+from rushlight.ir.sizes import Axis, FloorDiv, Mod, Size, Symbol
+from rushlight.loops.dependences import Indexed, reads, written_by
+from rushlight.loops.expressions import Expression, Substitution, walk
+from rushlight.loops.nests import (
+    Axes,
+    Contraction,
+    Elementwise,
+    Kernel,
+    LoopProgram,
+    Nest,
+    Reduction,
+    Tiling,
+)
+
+_TYPICAL_LANES = 8
+_SHORTEST_SPLIT = 16
+_NEAR, _TURNED, _SCATTERED = 2, 3, 10
+"""What reading a vector costs, in contiguous reads: with shuffles, as part of a tile, by element."""
+
+
+def tile(program: LoopProgram) -> LoopProgram:
+    return replace(
+        program, steps=tuple(_tiled(s) if isinstance(s, Kernel) else s for s in program.steps)
+    )
+
+
+def _tiled(kernel: Kernel) -> Kernel:
+    if kernel.anchor is None:
+        kernel = _merged(_split(kernel))
+    elif isinstance(kernel.anchor, Contraction):
+        kernel = _merged(kernel)
+    return replace(kernel, tiling=_choose(kernel))
+
+
+# Splitting and merging
+
+
+def _all_sizes(nests: Iterable[Nest]) -> list[Size]:
+    roots = (root for nest in nests for root in (nest.write, *nest.expressions))
+    return list(dict.fromkeys(size for node in walk(roots) for size in node.sizes))
+
+
+def _exchanged(kernel: Kernel, old: Axes, new: Axes, mapping: dict[Axis, Size]) -> Kernel:
+    """The kernel with a run of axes replaced by another that covers the same points."""
+    change = Substitution(mapping)
+
+    def swap(axes: Axes) -> Axes:
+        kept = (new if axis is old[0] else () if axis in old else (axis,) for axis in axes)
+        return tuple(axis for run in kept for axis in run)
+
+    nests: list[Nest] = [n.moved(change, swap(n.axes), swap(n.inner)) for n in kernel.computations]
+    if isinstance(anchor := kernel.anchor, Contraction):
+        moved = replace(
+            anchor,
+            axes=swap(anchor.axes),
+            columns=swap(anchor.columns),
+            inner=swap(anchor.inner),
+            write=change.load(anchor.write),
+            strided=change.load(anchor.strided),
+            other=change(anchor.other),
+        )
+        nests.insert(0, moved)
+    return replace(kernel, rows=swap(kernel.rows), columns=swap(kernel.columns), nests=tuple(nests))
+
+
+def _split(kernel: Kernel) -> Kernel:
+    """Turn an axis that is divided by a factor of its extent into two, which need no division."""
+    for size in _all_sizes(kernel.nests):
+        for op in sizes.operations(size):
+            axis, factor = op.left, op.right
+            if isinstance(op, FloorDiv | Mod) and axis in kernel.rows + kernel.columns:
+                assert isinstance(axis, Axis)
+                outer_extent = sizes.divide_exactly(axis.extent, factor)
+                # A vector can span the short runs of a small constant factor by shuffles.
+                short = (
+                    isinstance(factor, int)
+                    and factor < _SHORTEST_SPLIT
+                    and not factor & (factor - 1)
+                )
+                if outer_extent is not None and not short:
+                    outer, inner = (
+                        Axis(f"{axis.name}a", outer_extent),
+                        Axis(f"{axis.name}b", factor),
+                    )
+                    mapping: dict[Axis, Size] = {axis: outer * factor + inner}
+                    return _split(_exchanged(kernel, (axis,), (outer, inner), mapping))
+    return kernel
+
+
+def _merged(kernel: Kernel) -> Kernel:
+    """Join neighbouring axes that everything walks as one."""
+    anchor = kernel.anchor
+    runs = (anchor.columns,) if isinstance(anchor, Contraction) else (kernel.rows, kernel.columns)
+    found = _all_sizes(kernel.nests)
+    for run in runs:
+        for outer, inner in zip(run, run[1:], strict=False):
+            steps = [(sizes.stride(size, outer), sizes.stride(size, inner)) for size in found]
+            if all(b is not None and a == b * inner.extent for a, b in steps):
+                both = Axis(outer.name, outer.extent * inner.extent)
+                mapping = {outer: both // inner.extent, inner: both % inner.extent}
+                return _merged(_exchanged(kernel, (outer, inner), (both,), mapping))
+    return kernel
+
+
+# Choosing
+
+
+def _cost(access: Indexed, axis: Axis) -> int:
+    """What it costs to read or write a vector's worth of elements along an axis."""
+    if axis in access.jumps:
+        return _SCATTERED
+    step = sizes.stride(access.offset, axis)
+    if step is None:
+        # Not linear, as in `i // 2`: see how far a few steps from a round position go.
+        start = Symbol("round") * 64
+        first, *rest = (sizes.substitute(access.offset, {axis: start + k}) for k in (0, 2, 4))
+        near = all(isinstance(gap := offset - first, int) and abs(gap) <= 8 for offset in rest)
+        return _NEAR if near else _SCATTERED
+    return step if step in (0, 1) else _NEAR if step in (-1, 2) else _SCATTERED
+
+
+def lies_across(expression: Expression, vector: Axis, across: Axis) -> bool:
+    """Whether an expression is better evaluated along `across` and turned than along `vector`."""
+    accesses = [read for read in reads([expression]) if isinstance(read, Indexed)]
+    turned = sum(_cost(access, across) for access in accesses) + _TURNED
+    return turned < sum(_cost(access, vector) for access in accesses)
+
+
+def best_tiling(
+    loads: Sequence[Indexed], stores: Sequence[Indexed], candidates: Axes, partners: Axes
+) -> Tiling:
+    """The cheapest vector axis among `candidates`, with an axis among `partners` if that helps."""
+
+    def cost(tiling: Tiling) -> float:
+        assert tiling.vector is not None
+        vector, across = tiling.vector, tiling.across
+        total = 1 + sum(1 if _cost(store, vector) == 1 else _SCATTERED + 2 for store in stores)
+        for load in loads:
+            turned = (
+                _SCATTERED if across is None else _cost(load, across) + _TURNED / _fullness(across)
+            )
+            total += min(_cost(load, vector), turned)
+        return total / _fullness(vector)
+
+    options = [Tiling(vector) for vector in reversed(candidates)]
+    options += [Tiling(v, a) for v in candidates if v in partners for a in partners if a is not v]
+    return min(options, key=cost, default=Tiling())
+
+
+def _fullness(axis: Axis) -> float:
+    extent = max(sizes.hint(axis.extent), 1)
+    return min(extent / _TYPICAL_LANES, 1)
+
+
+def _choose(kernel: Kernel) -> Tiling:
+    written = set(kernel.written)
+    found = reads(root for nest in kernel.computations for root in nest.expressions)
+    loads = [d for d in dict.fromkeys(found) if isinstance(d, Indexed) and d.buffer not in written]
+    stored = [nest for nest in kernel.nests if nest.write.buffer not in kernel.local]
+    match kernel.anchor:
+        case None if all(isinstance(nest, Elementwise | Reduction) for nest in kernel.nests):
+            # What is written once for a whole row is too little to weigh.
+            stores = [written_by(n) for n in stored if n.axes == kernel.rows + kernel.columns]
+            return best_tiling(
+                loads, stores, kernel.rows + kernel.columns, kernel.columns or kernel.rows
+            )
+        case None:
+            tiling = best_tiling(loads, [written_by(nest) for nest in stored], kernel.rows, ())
+            return tiling
+        case Contraction(row=row, columns=columns):
+            first, second = row, columns[-1]
+        case attention:
+            first, second = attention.value_axis, attention.query_axis
+    # An anchor's own result lies along `second`, so stores along `first` need it turned.
+    stores = [written_by(nest) for nest in stored]
+    if sum(_cost(store, first) for store in stores) < sum(_cost(store, second) for store in stores):
+        return Tiling(first, second)
+    return Tiling(
+        second, first if any(_cost(x, first) + _TURNED < _cost(x, second) for x in loads) else None
+    )

@@ -1,0 +1,122 @@
+"""Links a graph's object code and calls it, with the GIL released.
+
+    i64 rushlight_run(i64* frame, i8* arena, i64 capacity, parallel, call_extern)
+
+The frame holds the sizes, the number of threads, the addresses of the arguments and then of the
+constants, and a spare word for each block of the arena. The result is 0; or the number of a step
+that failed, plus one; or, before anything has run, minus the capacity that the arena must have.
+"""
+
+from __future__ import annotations
+
+import array
+import ctypes
+import functools
+import itertools
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import llvmlite.binding as llvm
+import numpy as np
+
+from rushlight.errors import RushlightError
+from rushlight.ir.primitives import Check, Extern
+from rushlight.ir.sizes import Shape, Symbol
+from rushlight.ir.types import Array, TensorType
+from rushlight.runtime import arena, threads
+from rushlight.runtime.program import array_at
+
+ENTRY = "rushlight_run"
+_Word, _Pointer = ctypes.c_int64, ctypes.c_void_p
+_CallExtern = ctypes.CFUNCTYPE(_Word, ctypes.POINTER(_Word), _Word)
+_Entry = ctypes.CFUNCTYPE(_Word, _Pointer, _Pointer, _Word, _Pointer, _CallExtern)
+_library_numbers = itertools.count()
+
+
+@dataclass(frozen=True)
+class Operand:
+    slot: int
+    type: TensorType
+    strides: Shape
+
+
+@dataclass(frozen=True)
+class HostCall:
+    op: Check | Extern
+    operands: tuple[Operand, ...]
+    results: tuple[Operand, ...]
+
+
+@dataclass(frozen=True)
+class Interface:
+    """What the caller of a graph's object code must know."""
+
+    symbols: tuple[Symbol, ...]
+    constants: tuple[Array, ...]
+    blocks: int
+    host_calls: Mapping[int, HostCall]
+
+
+@functools.cache
+def _linker() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.create_lljit_compiler()
+
+
+def link(code: bytes, name: str) -> Any:
+    """A library that exports `name`. Its code stays loaded for as long as it lives."""
+    builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+    return builder.export_symbol(name).link(_linker(), f"library{next(_library_numbers)}")
+
+
+class NativeProgram:
+    def __init__(self, code: bytes, interface: Interface) -> None:
+        self.symbols, self._host_calls = interface.symbols, interface.host_calls
+        self._library = link(code, ENTRY)
+        self._entry = _Entry(self._library[ENTRY])
+        self._constants = [np.ascontiguousarray(constant) for constant in interface.constants]
+        self._tail = [constant.ctypes.data for constant in self._constants] + [0] * interface.blocks
+        self._raised = threading.local()
+        self._callback = _CallExtern(functools.partial(_call_extern, interface, self._raised))
+
+    def run(self, sizes: Sequence[int], addresses: Sequence[int], thread_count: int) -> None:
+        parallel, thread_count = threads.team(thread_count)
+        frame = array.array("q", [*sizes, thread_count, *addresses, *self._tail])
+        start, memory = frame.buffer_info()[0], arena.borrow()
+        try:
+            while (
+                status := self._entry(
+                    start, memory.address, memory.capacity, parallel, self._callback
+                )
+            ) < 0:
+                memory.grow(-status)
+        finally:
+            arena.give_back(memory)
+        if status:
+            op = self._host_calls[status - 1].op
+            raise op.error(op.message) if isinstance(op, Check) else vars(self._raised).pop("error")
+
+
+def _call_extern(interface: Interface, raised: threading.local, frame: Any, step: int) -> int:
+    try:
+        call = interface.host_calls[step]
+        assert isinstance(call.op, Extern)
+        sizes = {symbol: frame[k] for k, symbol in enumerate(interface.symbols)}
+        operands, targets = (
+            [array_at(frame[x.slot], x.type, x.strides, sizes) for x in side]
+            for side in (call.operands, call.results)
+        )
+        for target, result in zip(targets, call.op.function(*operands), strict=True):
+            if (result.dtype, result.shape) != (target.dtype, target.shape):
+                raise RushlightError(
+                    f"{call.op.name} returned {result.dtype}{list(result.shape)}, but its fake"
+                    f" implementation promised {target.dtype}{list(target.shape)}"
+                )
+            target[...] = result
+    except BaseException as error:  # Nothing may unwind through the native frames.
+        raised.error = error
+        return 1
+    return 0

@@ -1,0 +1,1 @@
+"""The CPU target: loop nests to LLVM IR with explicit vectors, and on to object code."""

@@ -1,0 +1,153 @@
+"""The pointwise functions and conversions, on scalars or vectors.
+
+In a register a bool is an i1, and a half type is an f32 that has been rounded to it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from rushlight.ir.types import DType
+from rushlight.targets.cpu import maths
+from rushlight.targets.cpu.llvm import F16, F32, F64, I1, I8, I16, I32, I64, Register, Type
+
+_OURS = {"exp": maths.exp, "log": maths.log, "tanh": maths.tanh, "erf": maths.erf}
+_INTRINSICS = {"abs": "fabs", "round": "roundeven"} | {
+    name: name for name in ("floor", "ceil", "trunc", "sqrt")
+}
+
+
+def register_type(dtype: DType) -> Type:
+    if dtype.is_float:
+        return F64 if dtype is DType.f64 else F32
+    return I1 if dtype is DType.bool else Type(f"i{8 * dtype.bytes}")
+
+
+def memory_type(dtype: DType) -> Type:
+    return (
+        register_type(dtype) if dtype.is_float and dtype.bytes > 2 else Type(f"i{8 * dtype.bytes}")
+    )
+
+
+def from_memory(bits: Register, dtype: DType) -> Register:
+    match dtype:
+        case DType.bool:
+            return bits.differs(0)
+        case DType.bf16:
+            return (bits.cast("zext", I32) << 16).cast("bitcast", F32)
+        case DType.f16:
+            return bits.cast("bitcast", F16).cast("fpext", F32)
+    return bits
+
+
+def to_memory(x: Register, dtype: DType) -> Register:
+    match dtype:
+        case DType.bool:
+            return x.cast("zext", I8)
+        case DType.bf16:
+            return x.builder.binary("lshr", x.cast("bitcast", I32), 16).cast("trunc", I16)
+        case DType.f16:
+            return x.cast("fptrunc", F16).cast("bitcast", I16)
+    return x
+
+
+def _rounded(x: Register, dtype: DType) -> Register:
+    if dtype is DType.f16:
+        return x.cast("fptrunc", F16).cast("fpext", F32)
+    if dtype is DType.bf16:
+        bits = x.cast("bitcast", I32)
+        nearest = (bits + ((bits >> 16) & 1) + 0x7FFF) & -0x10000
+        return x.builder.select(x.differs(x), 0x7FC00000, nearest).cast("bitcast", F32)
+    return x
+
+
+def convert(x: Register, source: DType, target: DType) -> Register:
+    type, signed = register_type(target), source.kind == "i"
+    if target is DType.bool:
+        return x if source is DType.bool else x.differs(0)
+    if target.is_float:
+        resize = "fpext" if type.bits > x.type.bits else "fptrunc"
+        return _rounded(
+            x.cast(resize if source.is_float else "sitofp" if signed else "uitofp", type), target
+        )
+    if source.is_float:
+        # Out of range, the hardware's answer is eager's too; LLVM's would be poison.
+        wide = I32 if target.bytes < 4 or target is DType.i32 else I64
+        whole = x.cast("fptoui" if target is DType.u64 else "fptosi", wide)
+        x = x.builder.pure(whole.type, f"freeze {whole}", whole)
+    return x.cast("trunc" if type.bits < x.type.bits else "sext" if signed else "zext", type)
+
+
+def bitcast(x: Register, source: DType, target: DType) -> Register:
+    return from_memory(to_memory(x, source).cast("bitcast", memory_type(target)), target)
+
+
+def apply(function: str, dtype: DType, operands: Sequence[Register]) -> Register:
+    """One of the Graph's pointwise functions, on operands of this dtype."""
+    a, b = operands[0], operands[-1]
+    match function:
+        case "eq":
+            return a.equals(b)
+        case "ne":
+            return a.differs(b)
+        case "lt" | "le":
+            order = "o" if dtype.is_float else "s" if dtype.kind == "i" else "u"
+            return a.builder.compare(order + function, a, b)
+        case "add":
+            return _rounded(a + b, dtype)
+        case "sub":
+            return _rounded(a - b, dtype)
+        case "mul":
+            return _rounded(a * b, dtype)
+        case "neg":
+            return -a
+    if dtype.is_float:
+        return _rounded(_on_floats(function, operands), dtype)
+    return _on_integers(function, dtype.kind == "i", a, b)
+
+
+def _on_floats(function: str, operands: Sequence[Register]) -> Register:
+    a, b = operands[0], operands[-1]
+    builder = a.builder
+    if function == "div":
+        return a / b
+    if function in ("min", "max"):
+        chosen = builder.select(b < a if function == "min" else b > a, b, a)  # Keeps a NaN in `a`.
+        never_nan = b.constant is not None and b.constant == b.constant
+        return chosen if never_nan else builder.select(b.differs(b), b, chosen)
+    if function in _INTRINSICS:
+        return builder.intrinsic(_INTRINSICS[function], a)
+    if function in _OURS and a.type.element == "float":
+        return _OURS[function](a)
+    # The C library's function, lane by lane.
+    name = ("fmod" if function == "rem" else function) + "f" * (a.type.element == "float")
+    results = []
+    for k in range(max(operand.type.lanes for operand in operands)):
+        scalars = [builder.lane(operand, k) for operand in operands]
+        text = builder.invocation(name, scalars[0].type, *scalars)
+        results.append(builder.pure(scalars[0].type, text, *scalars, may_fault=True))
+    return builder.from_lanes(results)
+
+
+def _on_integers(function: str, signed: bool, a: Register, b: Register) -> Register:
+    builder, sign = a.builder, "s" if signed else "u"
+    match function:
+        case "and" | "or" | "xor":
+            return builder.binary(function, a, b)
+        case "not":
+            return ~a
+        case "abs":
+            return builder.select(a < 0, -a, a) if signed else a
+        case "min" | "max":
+            return builder.intrinsic(sign + function, a, b)
+        case "div" | "rem":
+            # The processor traps on a zero divisor, and on the least integer divided by -1.
+            flips = b.equals(-1) if signed else builder.constant(I1, 0)
+            result = builder.binary(sign + function, a, builder.select(b.equals(0) | flips, 1, b))
+            return builder.select(flips, -result, result) if function == "div" else result
+        case "shift_right" if signed:
+            return a >> builder.intrinsic("umin", b, a.type.bits - 1)
+        case "shift_left" | "shift_right":
+            shifted = builder.binary("shl" if function == "shift_left" else "lshr", a, b)
+            return builder.select(builder.compare("ult", b, a.type.bits), shifted, 0)
+    raise AssertionError(function)

@@ -1,0 +1,222 @@
+"""The attention kernel, with an online softmax.
+
+A task takes a block of queries, and holds its scores transposed: a row for each key, a lane for
+each query. So keys and values are read where they lie, the softmax needs no work across lanes, and
+the weights come out already packed for the second product.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from rushlight.ir import sizes
+from rushlight.ir.sizes import Axis, Size
+from rushlight.ir.types import DType
+from rushlight.loops.expressions import Apply, Buffer, Load
+from rushlight.loops.nests import AttentionNest, Kernel, Tiling, count, extents
+from rushlight.targets.cpu import arithmetic, maths
+from rushlight.targets.cpu.access import Lanes
+from rushlight.targets.cpu.contraction import run_epilogue
+from rushlight.targets.cpu.evaluator import Evaluator, Point
+from rushlight.targets.cpu.indices import lane_axis
+from rushlight.targets.cpu.llvm import Register
+from rushlight.targets.cpu.packing import Packed
+from rushlight.targets.cpu.product import Matrix, Panels, multiply
+from rushlight.targets.cpu.sweep import Span, sweep, vectors
+from rushlight.targets.cpu.tasks import Tasks
+
+_QUERY_BLOCK = 32
+_KEY_BLOCK = 144
+
+
+def _stride(element: Load, axis: Axis) -> Size:
+    step = sizes.stride(element.offset, axis)
+    assert step is not None
+    return step
+
+
+@dataclass(frozen=True)
+class _Block:
+    """Scratch memory with a lane for each query of a task."""
+
+    evaluate: Evaluator
+    buffer: Buffer
+    stride: int
+
+    def cell(self, row: Size, column: Size) -> Load:
+        return self.buffer.at([row * self.stride + column])
+
+    def get(self, row: Size, column: Size, point: Point) -> Register:
+        return self.evaluate(self.cell(row, column), point)
+
+    def set(self, row: Size, column: Size, value: Register, point: Point) -> None:
+        self.evaluate.store(self.cell(row, column), value, point)
+
+    @property
+    def matrix(self) -> Matrix:
+        return Matrix(self.evaluate.regions[self.buffer].base, self.stride)
+
+
+def attention_kernel(
+    evaluate: Evaluator, kernel: Kernel, nest: AttentionNest, tasks: Tasks
+) -> None:
+    attention = _Attention(evaluate, nest)
+    batch = [axis for axis in nest.axes if axis not in (nest.query_axis, nest.value_axis)]
+    all_queries = Span.whole(nest.query_axis)
+    work = count([*batch, nest.query_axis, nest.key_axis]) * (nest.depth_axis.extent + 16)
+    grid = (*extents(batch), all_queries.blocks(attention.queries))
+    for *head, block in tasks.over(grid, work, even=nest.causal):
+        point = Point(dict(zip(batch, head, strict=True)))
+        attention.run(kernel, point, all_queries.block(evaluate.indices, block, attention.queries))
+
+
+class _Attention:
+    def __init__(self, evaluate: Evaluator, nest: AttentionNest) -> None:
+        self.evaluate, self.nest, self.dtype = evaluate, nest, nest.write.dtype
+        self.indices, self.builder = evaluate.indices, evaluate.builder
+        (height, width), self.lanes = evaluate.machine.tile, evaluate.machine.lanes(self.dtype)
+        self.panel = width * self.lanes
+        self.queries = max(_QUERY_BLOCK, self.panel)
+
+        def block(rows: Size) -> _Block:
+            return _Block(evaluate, evaluate.scratch(self.dtype, rows * self.queries), self.queries)
+
+        self.packed = Packed.allocate(
+            evaluate, self.dtype, nest.depth_axis.extent, self.queries, True
+        )
+        self.scores = block(_KEY_BLOCK + height)
+        self.mixed = block(nest.value_axis.extent + height)
+        self.peaks, self.sums = block(1), block(1)
+
+    def _columns(self, queries: Span) -> Iterator[tuple[Size, Point]]:
+        """Each vector of queries, whole: the lanes past the last query hold harmless numbers."""
+        for k in self.indices.loop(queries.blocks(self.lanes)):
+            yield k * self.lanes + lane_axis(self.lanes), Point(lanes=Lanes.all(self.lanes))
+
+    def run(self, kernel: Kernel, point: Point, queries: Span) -> None:
+        evaluate, nest, indices = self.evaluate, self.nest, self.indices
+        depth, values = Span.whole(nest.depth_axis), Span.whole(nest.value_axis)
+        packed = self.packed.fill(evaluate, nest.query, point, [depth], [queries])
+        weights = Panels(self.scores.matrix.start, self.queries, self.panel)
+        number = self.builder.constant(arithmetic.register_type(self.dtype), 0.0)
+        for column, at in self._columns(queries):
+            self.peaks.set(0, column, number - math.inf, at)
+            self.sums.set(0, column, number, at)
+            for row in indices.loop(values.count):
+                self.mixed.set(row, column, number, at)
+
+        visible = Span.whole(nest.key_axis)
+        if nest.causal:
+            visible = Span(
+                nest.key_axis,
+                0,
+                indices.named(sizes.minimum(visible.count, queries.start + queries.count)),
+            )
+        for keys in visible.in_blocks(indices, _KEY_BLOCK):
+            corner = point.moved({span.axis: span.start for span in (keys, depth, values)})
+            key = Matrix(
+                evaluate.pointer(nest.key, corner),
+                _stride(nest.key, keys.axis),
+                _stride(nest.key, depth.axis),
+            )
+            multiply(
+                evaluate,
+                nest.key.dtype,
+                key,
+                packed,
+                self.scores.matrix,
+                (keys.count, depth.count, queries.count),
+                0,
+            )
+            self._add_bias(point, queries, keys)
+            self._softmax(point, queries, keys)
+            value = Matrix(
+                evaluate.pointer(nest.value, corner),
+                _stride(nest.value, values.axis),
+                _stride(nest.value, keys.axis),
+            )
+            multiply(
+                evaluate,
+                nest.value.dtype,
+                value,
+                weights,
+                self.mixed.matrix,
+                (values.count, keys.count, queries.count),
+                1,
+            )
+
+        self._normalise(point, queries)
+        result = self.mixed.cell(values.axis, queries.axis - queries.start)
+        run_epilogue(evaluate, kernel, result, point, [queries, values])
+
+    def _add_bias(self, point: Point, queries: Span, keys: Span) -> None:
+        """Also scales the scores, which without a bias the softmax does as it reads them."""
+        nest, evaluate = self.nest, self.evaluate
+        if nest.bias is not None:
+            cell = self.scores.cell(keys.axis - keys.start, queries.axis - queries.start)
+            biased = Apply(
+                self.dtype, "add", (Apply(self.dtype, "mul", (cell, nest.scale)), nest.bias)
+            )
+            tiling = Tiling(queries.axis, keys.axis)
+            for inner in sweep(evaluate, point, [keys, queries], tiling, self.lanes, [nest.bias]):
+                evaluate.store(cell, evaluate(biased, inner), inner, spill=True)
+
+    def _exp(self, x: Register) -> Register:
+        return (
+            maths.exp_of_nonpositive(x)
+            if self.dtype is DType.f32
+            else arithmetic.apply("exp", self.dtype, [x])
+        )
+
+    def _softmax(self, point: Point, queries: Span, keys: Span) -> None:
+        """Turn a block of scores into weights, and shrink the earlier ones if the peak has risen."""
+        b, nest, indices = self.builder, self.nest, self.indices
+        scale = self.evaluate(nest.scale, point.moved({}))
+        for column, at in self._columns(queries):
+
+            def score(row: Size, column: Size = column, at: Point = at) -> Register:
+                value = self.scores.get(row, column, at)
+                value = value * scale if nest.bias is None else value
+                if nest.causal:
+                    seen = indices.not_negative(queries.start + column - keys.start - row)
+                    return b.select(seen, value, -math.inf)
+                return value
+
+            old_peak = self.peaks.get(0, column, at)
+            peak, total = b.variable(old_peak.type, old_peak), b.variable(old_peak.type, 0.0)
+            for row in indices.loop(keys.count):
+                # A NaN need not win here: its weight makes the sum NaN all the same.
+                value, highest = score(row), peak.get()
+                peak.set(b.select(value > highest, value, highest))
+            new_peak = peak.get()
+            shift = b.select(new_peak.equals(-math.inf), 0.0, new_peak)
+            for row in indices.loop(keys.count):
+                weight = self._exp(score(row) - shift)
+                self.scores.set(row, column, weight, at)
+                total.set(total.get() + weight)
+            shrink = self._exp(old_peak - shift)
+            self.peaks.set(0, column, new_peak, at)
+            self.sums.set(
+                0, column, b.multiply_add(self.sums.get(0, column, at), shrink, total.get()), at
+            )
+            for _ in indices.when_positive(keys.start):
+                self._scale_mixed(column, shrink, at)
+
+    def _scale_mixed(self, column: Size, factor: Register, at: Point) -> None:
+        for row in self.indices.loop(self.nest.value_axis.extent):
+            self.mixed.set(row, column, self.mixed.get(row, column, at) * factor, at)
+
+    def _normalise(self, point: Point, queries: Span) -> None:
+        b, evaluate = self.builder, self.evaluate
+        for column, at in self._columns(queries):
+            total = self.sums.get(0, column, at)
+            self._scale_mixed(column, b.select(total.equals(0.0), 1.0, 1.0 / total), at)
+        if self.nest.log_sums is not None:
+            for at in vectors(self.indices, point, queries, self.lanes):
+                total, peak = (
+                    x.get(0, queries.axis - queries.start, at) for x in (self.sums, self.peaks)
+                )
+                logged = peak + arithmetic.apply("log", self.dtype, [total])
+                evaluate.store(self.nest.log_sums, b.select(total.equals(0.0), 0.0, logged), at)

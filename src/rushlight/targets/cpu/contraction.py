@@ -1,0 +1,146 @@
+"""Matmul and convolution kernels.
+
+A task takes a block of columns and a range of rows. For each slice of the depth it packs those
+columns, which then stay in L2 while the strided operand streams past them. Each group of rows goes
+through the epilogue as soon as it is complete, while it is still in L1.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from rushlight.ir import sizes
+from rushlight.ir.sizes import Size
+from rushlight.loops.builder import run_stride
+from rushlight.loops.expressions import Expression
+from rushlight.loops.nests import Axes, Contraction, Elementwise, Kernel, count, extents
+from rushlight.targets.cpu.evaluator import Evaluator, Point
+from rushlight.targets.cpu.fused import run_elementwise
+from rushlight.targets.cpu.machine import Machine
+from rushlight.targets.cpu.packing import Packed, padded_stride, place_within
+from rushlight.targets.cpu.product import Matrix, multiply
+from rushlight.targets.cpu.sweep import Span, sweep
+from rushlight.targets.cpu.tasks import Tasks, sharers
+
+_MOST_COLUMNS = 128
+_MOST_DEPTH = 1024
+"""Keeps a tile's rows in L1, and the rounding error of one running sum small."""
+_MOST_ROWS = 2048
+"""Bounds the partial results that a task keeps between slices of the depth."""
+_ROW_GROUP = 48
+_ROW_UNIT = 8
+
+
+def run_epilogue(
+    evaluate: Evaluator, kernel: Kernel, result: Expression, point: Point, spans: Sequence[Span]
+) -> None:
+    """Write a block of the anchor's result, and of all that is fused after it."""
+    first = Elementwise(axes=kernel.rows, write=kernel.nests[0].write, value=result)
+    nests = [first, *kernel.computations]
+    roots = [nest.value for nest in nests]
+    for inner in sweep(evaluate, point, spans, kernel.tiling, evaluate.machine.lanes(), roots):
+        run_elementwise(evaluate, kernel, nests, inner)
+
+
+@dataclass(frozen=True)
+class _Blocking:
+    batch: Axes
+    columns: Axes
+    """One axis, or two whose rows are short: then a block is some whole rows of an image."""
+    column_unit: int
+    """Blocks start at multiples of this along the first of `columns`."""
+    column_blocks: Size
+    most_columns: Size
+    row_blocks: Size
+    depth_step: int
+    """How much of the first inner axis one slice of the depth takes."""
+
+    @staticmethod
+    def choose(nest: Contraction, machine: Machine, threads: Size) -> _Blocking:
+        dtype = nest.write.dtype
+        panel = machine.lanes(dtype) * machine.tile[1]
+        long_rows = sizes.hint(nest.columns[-1].extent) > _MOST_COLUMNS
+        first, *rest = columns = nest.columns[-1:] if long_rows else nest.columns[-2:]
+        batch = tuple(axis for axis in nest.axes if axis is not nest.row and axis not in columns)
+        unit = 1 if rest else panel
+        units = sizes.ceil_divide(first.extent, unit)
+        most_units = max(_MOST_COLUMNS // max(sizes.hint(count(rest)) * unit, 1), 1)
+        column_blocks = sizes.ceil_divide(units, most_units)
+
+        # Threads that share a block of columns each pack it, and those that share rows each read them.
+        images, rows = count(batch), nest.row.extent
+        wanted = sizes.ceil_divide(threads, sizes.maximum(images, 1))
+        all_columns = sizes.hint(count(columns) * images)
+        if all_columns >= min(sizes.hint(rows), 2 * _MOST_COLUMNS):
+            rounded = sizes.ceil_divide(column_blocks, wanted) * wanted
+            column_blocks = sizes.maximum(sizes.minimum(rounded, units // 2), column_blocks)
+            wanted = sizes.ceil_divide(wanted, sizes.maximum(column_blocks, 1))
+        row_blocks = wanted * sizes.ceil_divide(rows, wanted * _MOST_ROWS)
+
+        most_columns = unit * count(rest)
+        most_columns *= min(units, most_units) if isinstance(units, int) else most_units
+        typical = max(min(sizes.hint(most_columns), sizes.hint(count(columns))), panel)
+        depth = min(machine.l2_bytes // 2 // (typical * dtype.bytes), _MOST_DEPTH)
+        step = max(depth // max(sizes.hint(count(nest.inner[1:])), 1), 1)
+        if isinstance(whole := nest.inner[0].extent, int) and whole:
+            step = -(-whole // -(-whole // step))  # Slices of even length.
+        if len(nest.inner) == 1:
+            step = -(-step // 16) * 16
+        return _Blocking(batch, columns, unit, column_blocks, most_columns, row_blocks, step)
+
+
+def contraction_kernel(
+    evaluate: Evaluator, kernel: Kernel, nest: Contraction, tasks: Tasks
+) -> None:
+    indices, dtype, machine = evaluate.indices, nest.write.dtype, evaluate.machine
+    work = count(nest.axes + nest.inner) // 2 + count(nest.axes)
+    plan = _Blocking.choose(nest, machine, sharers(work))
+    if kernel.tiling.across not in (nest.row, plan.columns[-1]):
+        kernel = replace(kernel, tiling=replace(kernel.tiling, across=None))
+    depth, taps = Span.whole(nest.inner[0]), [Span.whole(axis) for axis in nest.inner[1:]]
+    per_step = count(nest.inner[1:])
+    slices = sizes.maximum(depth.blocks(plan.depth_step), 1)
+    packed = Packed.allocate(
+        evaluate, dtype, plan.depth_step * per_step, plan.most_columns, len(plan.columns) == 1
+    )
+    stride = padded_stride(sizes.round_up(plan.most_columns, machine.lanes(dtype)), dtype)
+    kept_rows = (
+        _ROW_GROUP if slices == 1 else sizes.minimum(nest.row.extent, _MOST_ROWS) + 2 * _ROW_UNIT
+    )
+    sums = evaluate.scratch(dtype, kept_rows * stride)
+    row_stride, depth_stride = (run_stride(nest.strided, run) for run in ((nest.row,), nest.inner))
+    assert row_stride is not None and depth_stride is not None
+    panels = -(-min(sizes.hint(plan.most_columns), sizes.hint(count(plan.columns))) // packed.panel)
+
+    def share(span: Span, k: Size, blocks: Size, unit: int) -> Span:
+        units = span.blocks(unit)
+        return span.part(indices, k * units // blocks, (k + 1) * units // blocks, unit)
+
+    grid = (*extents(plan.batch), plan.column_blocks, plan.row_blocks)
+    for *image, column_block, row_block in tasks.over(grid, work, even=True):
+        point = Point(dict(zip(plan.batch, image, strict=True)))
+        rows = share(Span.whole(nest.row), row_block, plan.row_blocks, _ROW_UNIT)
+        first, *rest = map(Span.whole, plan.columns)
+        columns = [share(first, column_block, plan.column_blocks, plan.column_unit), *rest]
+        for k in indices.loop(slices):
+            part = (
+                depth.block(indices, k, plan.depth_step)
+                if sizes.known_le(1, depth.count)
+                else depth.part(indices, k, k + 1, plan.depth_step)
+            )
+            right = packed.fill(evaluate, nest.other, point, [part, *taps], columns)
+            for group in rows.in_blocks(indices, _ROW_GROUP):
+                top = group.start if slices == 1 else rows.start
+                cell = sums.at([(nest.row - top) * stride + place_within(columns)])
+                corner = point.moved(
+                    {span.axis: span.start for span in (group, part, *taps, *columns)}
+                )
+                left = Matrix(evaluate.pointer(nest.strided, corner), row_stride, depth_stride)
+                result = Matrix(evaluate.pointer(cell, corner), stride)
+                shape = group.count, part.count * per_step, sizes.product(s.count for s in columns)
+                multiply(
+                    evaluate, nest.strided.dtype, left, right, result, shape, k, max(panels, 1)
+                )
+                for _ in indices.when_positive(k + 2 - slices):
+                    run_epilogue(evaluate, kernel, cell, point, [group, *columns])

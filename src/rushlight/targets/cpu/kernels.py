@@ -1,0 +1,80 @@
+"""Writes each distinct kernel of a program once, as a function of its buffers' addresses."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from rushlight.ir.sizes import Size, Symbol
+from rushlight.loops.dependences import buffers_of
+from rushlight.loops.expressions import Buffer
+from rushlight.loops.nests import AttentionNest, Contraction, Kernel
+from rushlight.loops.text import kernel_text
+from rushlight.targets.cpu.attention import attention_kernel
+from rushlight.targets.cpu.contraction import contraction_kernel
+from rushlight.targets.cpu.evaluator import Evaluator
+from rushlight.targets.cpu.fused import fused_kernel
+from rushlight.targets.cpu.indices import Indices
+from rushlight.targets.cpu.llvm import I32, I64, PTR, VOID, Module, Register
+from rushlight.targets.cpu.machine import Machine
+from rushlight.targets.cpu.tasks import Tasks
+
+
+@dataclass(frozen=True, eq=False)
+class KernelFunction:
+    """`void name(i64* frame, i32* slots, i64 first_task, i64 last_task, i8* scratch)`.
+
+    `slots` says where in the frame the address of each of `buffers_of(kernel)` stands.
+    """
+
+    name: str
+    tasks: Tasks
+    scratch_bytes: Size
+
+
+def frame_reader(frame: Register, symbols: tuple[Symbol, ...]) -> Indices:
+    """The frame starts with the value of each symbol."""
+    b = frame.builder
+    values = {
+        s: b.load(I64, b.offset(frame, I64, k), unchanging=True) for k, s in enumerate(symbols)
+    }
+    return Indices(b, values.__getitem__)
+
+
+class Kernels:
+    def __init__(self, module: Module, machine: Machine, symbols: tuple[Symbol, ...]) -> None:
+        self._module, self._machine, self._symbols = module, machine, symbols
+        self.functions: dict[str, KernelFunction] = {}
+
+    def function_for(self, kernel: Kernel) -> KernelFunction:
+        numbers = {
+            b: k for k, b in enumerate(dict.fromkeys([*buffers_of(kernel), *kernel.written]))
+        }
+
+        def name(buffer: Buffer) -> str:
+            return f"{numbers[buffer]}:{buffer.type}{buffer.strides}"
+
+        form = kernel_text(kernel, name)
+        if form not in self.functions:
+            self.functions[form] = self._write(kernel, f"kernel{len(self.functions)}")
+        return self.functions[form]
+
+    def _write(self, kernel: Kernel, name: str) -> KernelFunction:
+        b = self._module.function(name, VOID, PTR, PTR, I64, I64, PTR)
+        frame, slots, first, last, scratch = b.parameters
+        indices = frame_reader(frame, self._symbols)
+        evaluate, tasks = Evaluator(self._machine, indices, scratch), Tasks(indices, first, last)
+        evaluate.produced = frozenset(kernel.written)
+        for k, buffer in enumerate(buffers_of(kernel)):
+            slot = b.load(I32, b.offset(slots, I32, k)).cast("zext", I64)
+            evaluate.attach(
+                buffer, b.load(PTR, b.offset(frame, I64, slot)), buffer not in evaluate.produced
+            )
+        match kernel.anchor:
+            case Contraction() as nest:
+                contraction_kernel(evaluate, kernel, nest, tasks)
+            case AttentionNest() as nest:
+                attention_kernel(evaluate, kernel, nest, tasks)
+            case None:
+                fused_kernel(evaluate, kernel, tasks)
+        b.finish()
+        return KernelFunction(name, tasks, evaluate.scratch_bytes)

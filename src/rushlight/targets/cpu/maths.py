@@ -1,0 +1,118 @@
+"""exp, log, tanh and erf on f32 vectors.
+
+The polynomials are weighted minimax fits, lowest degree first, with each coefficient rounded to
+f32 before the next ones were fitted. The tests hold each function to a bound in ULPs.
+"""
+
+import math
+from collections.abc import Sequence
+
+from rushlight.targets.cpu.llvm import F32, I32, Register
+
+_EXP = (1.0, 1.0, 0.49999994, 0.16666521, 0.04166826, 0.008368668, 0.0013821302)
+"""exp(r), for |r| <= ln(2)/2."""
+_LOG = (
+    -0.5,
+    0.3333333,
+    -0.2500082,
+    0.20001237,
+    -0.16623397,
+    0.14201707,
+    -0.13159929,
+    0.12761362,
+    -0.076343074,
+)
+"""(log(1 + f) - f) / f², for √½ <= 1 + f <= √2."""
+_TANH = (-0.33333284, 0.13331485, -0.053742997, 0.020649062, -0.005715443)
+"""(tanh(x)/x - 1) / x², in x², for |x| <= 0.625."""
+_ERF = (0.12837917, -0.37612626, 0.11283579, -0.026853347, 0.005187162, -0.0007997853, 7.806903e-05)
+"""erf(x)/x - 1, in x², for |x| <= 1."""
+_ERFC_ROOT = (
+    0.7935802,
+    -0.26177913,
+    -0.040449485,
+    0.01865537,
+    0.0027885253,
+    -0.0015477864,
+    0.00014468603,
+)
+"""The eighth root of erfc(1 + t), for 0 <= t <= 3. Three squarings are cheaper than an exp."""
+
+_LN2_HIGH = 0.693359375  # It has few bits, so that its product with an exponent is exact.
+_LN2_LOW = math.log(2) - _LN2_HIGH
+_ROUNDER = 1.5 * 2**23  # Adding it leaves the nearest integer in the low bits.
+_MANTISSA_BITS = 23
+
+
+def _polynomial(x: Register, coefficients: Sequence[float]) -> Register:
+    result = x.builder.constant(x.type, coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        result = x.builder.multiply_add(result, x, coefficient)
+    return result
+
+
+def _at_most(x: Register, limit: float) -> Register:
+    """NaN stays NaN."""
+    return x.builder.select(x > limit, limit, x)
+
+
+def _at_least(x: Register, limit: float) -> Register:
+    return x.builder.select(x < limit, limit, x)
+
+
+def _exp_parts(x: Register) -> tuple[Register, Register]:
+    """`(m, n)` such that `exp(x) == m * 2**n`."""
+    b = x.builder
+    shifted = b.multiply_add(x, 1 / math.log(2), _ROUNDER)
+    whole = shifted - _ROUNDER
+    rest = b.multiply_add(whole, -_LN2_LOW, b.multiply_add(whole, -_LN2_HIGH, x))
+    return _polynomial(rest, _EXP), shifted.cast("bitcast", I32) - 0x4B400000
+
+
+def _power_of_two(exponent: Register) -> Register:
+    return ((exponent + 127) << _MANTISSA_BITS).cast("bitcast", F32)
+
+
+def exp(x: Register) -> Register:
+    mantissa, exponent = _exp_parts(_at_most(_at_least(x, -104.0), 89.0))
+    # In two steps, so that overflow and subnormal results round as they should.
+    half = exponent >> 1
+    return mantissa * _power_of_two(half) * _power_of_two(exponent - half)
+
+
+def exp_of_nonpositive(x: Register) -> Register:
+    """A cheaper exp for softmax weights. It gives zero rather than a subnormal, which is slow."""
+    mantissa, exponent = _exp_parts(_at_least(x, -87.0))
+    return x.builder.select(x < -87.0, 0.0, mantissa * _power_of_two(exponent))
+
+
+def log(x: Register) -> Register:
+    b = x.builder
+    subnormal = x < 2.0**-126
+    bits = b.select(subnormal, x * 2.0**_MANTISSA_BITS, x).cast("bitcast", I32)
+    exponent = (bits - 0x3F3504F3) >> _MANTISSA_BITS  # Counted from √½.
+    f = (bits - (exponent << _MANTISSA_BITS)).cast("bitcast", F32) - 1.0
+    scale = b.select(subnormal, exponent - _MANTISSA_BITS, exponent).cast("sitofp", F32)
+    small = b.multiply_add(f * f, _polynomial(f, _LOG), scale * _LN2_LOW)
+    result = b.multiply_add(scale, _LN2_HIGH, f + small)
+    special = b.select(x.equals(0.0), -math.inf, b.select(x < 0.0, math.nan, x))
+    return b.select((x > 0.0) & (x < math.inf), result, special)
+
+
+def tanh(x: Register) -> Register:
+    b = x.builder
+    size, square = b.intrinsic("fabs", x), x * x
+    near = b.multiply_add(size * square, _polynomial(square, _TANH), size)
+    mantissa, exponent = _exp_parts(_at_most(size, 10.0) * 2.0)
+    far = 1.0 - 2.0 / b.multiply_add(mantissa, _power_of_two(exponent), 1.0)
+    return b.intrinsic("copysign", b.select(size < 0.625, near, far), x)
+
+
+def erf(x: Register) -> Register:
+    b = x.builder
+    size = b.intrinsic("fabs", x)
+    near = b.multiply_add(size, _polynomial(x * x, _ERF), size)
+    root = _polynomial(_at_most(size, 4.0) - 1.0, _ERFC_ROOT)
+    fourth = (root * root) * (root * root)
+    far = b.multiply_add(-fourth, fourth, 1.0)
+    return b.intrinsic("copysign", b.select(size < 1.0, near, far), x)
