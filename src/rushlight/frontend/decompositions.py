@@ -9,7 +9,7 @@ from rushlight.frontend import compat
 from rushlight.frontend.compat import OpOverload
 
 _POINTWISE = """
-    addcdiv addcmul deg2rad heaviside isneginf isposinf lerp logaddexp logaddexp2 logit
+    addcdiv addcmul deg2rad heaviside isneginf isposinf ldexp lerp logaddexp logaddexp2 logit
     logit_backward nan_to_num rad2deg sinc special_entr special_xlog1py xlogy
 """
 _ACTIVATIONS = """
@@ -20,7 +20,7 @@ _ACTIVATIONS = """
 """
 _REDUCTIONS = """
     _euclidean_dist addmv addr aminmax count_nonzero dist dot linalg_cross linalg_vector_norm
-    logsumexp mv nansum norm trace vdot
+    logsumexp mv nansum norm renorm trace vdot
 """
 _NORMALISATION = """
     _native_batch_norm_legit_functional _weight_norm_interface native_batch_norm_backward
@@ -32,7 +32,8 @@ _LOSSES = """
     soft_margin_loss_backward
 """
 _MOVEMENT = """
-    _unsafe_masked_index affine_grid_generator channel_shuffle grid_sampler_2d isin rot90
+    _unsafe_masked_index affine_grid_generator channel_shuffle grid_sampler_2d rot90
+    block_diag split_with_sizes_copy unbind_copy
     alias_copy diagonal_copy expand_copy narrow_copy permute_copy squeeze_copy t_copy transpose_copy
     unfold_copy unsqueeze_copy view_copy
 """

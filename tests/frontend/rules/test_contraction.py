@@ -27,6 +27,7 @@ def test_products(target, dtype):
             a[0] @ b[0, :, 0],
             torch.addmm(bias, a[0], b[0], beta=2, alpha=3),
             torch.baddbmm(bias, a, b, alpha=2),
+            torch.addbmm(bias, a, b, beta=2),
             a[0, 0] @ a[1, 0],
             a[0, 0].vdot(a[1, 0]),
             torch.addmv(bias, b[0].t(), a[0, 0]),

@@ -49,6 +49,7 @@ def test_binary_and_special(target):
             a.logit(1e-3),
             torch.special.entr(a),
             a.sinc(),
+            a.ldexp(b.nan_to_num(0, 0, 0).int()),
             a.round(decimals=1),
             (a * 100).round(decimals=-1),
             torch.special.ndtr(a),

@@ -38,6 +38,8 @@ def test_reads(target):
             x[i.int()],
             F.one_hot(i, 7),
             torch.isin(i, i[:2]),
+            torch.isin(x, 2, invert=True),
+            torch.isin(2, i),
         )
 
     check(function, indexed(4, 5, 3), indexed(7, 6, 9), target=target, **EXACT)
@@ -186,3 +188,23 @@ def test_rank_0_and_empty(target):
 
     args = torch.tensor(0.5), torch.tensor(0), torch.randn(2, 3), torch.empty(0, dtype=torch.long)
     check_static(function, args, target)
+
+
+def test_masked_scatter(target):
+    def function(x, source):
+        return x.masked_scatter(x > 0, source), x.masked_scatter(x[0] > 0, source.t())
+
+    check(function, randn((3, 4), (5, 3)), randn((6, 5), (4, 9)), target=target, **EXACT)
+
+
+def test_too_short_a_source_raises(target):
+    x, source = torch.arange(5.0), torch.ones(3)
+    check_raises(lambda x, y: x.masked_scatter(x > 2, y), (x, source), [(x + 2, source)], target)
+
+
+def test_repeats_of_a_known_total(target):
+    def function(repeats):
+        return torch.arange(repeats.shape[0]).repeat_interleave(repeats, output_size=6)
+
+    good, *bad = [(torch.tensor(n),) for n in ([2, 0, 4], [2, 1, 4], [7, -1, 0])]
+    check_raises(function, good, bad, target)

@@ -135,6 +135,9 @@ def test_copies_of_views(target):
     def function(x):
         return (
             torch.alias_copy(x),
+            torch.block_diag(x, x[0]),
+            torch.unbind_copy(x[:2]),
+            torch.split_with_sizes_copy(x[:3], [1, 2]),
             torch.diagonal_copy(x),
             torch.expand_copy(x, (2, -1, -1)),
             torch.narrow_copy(x, 1, 1, 2),

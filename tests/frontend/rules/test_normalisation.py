@@ -75,6 +75,11 @@ def test_running_statistics_are_updated(target):
 
 def test_gradients(target):
     def function(x, weight, bias):
-        return *layers(x, weight, bias), x.softmax(1), x.log_softmax(-1)
+        return (
+            *layers(x, weight, bias),
+            x.softmax(1),
+            x.log_softmax(-1),
+            torch._weight_norm(x, x[:1, :1] * 2, 2),
+        )
 
     check_gradients(function, *layer_calls(), target=target)

@@ -4,9 +4,10 @@ import math
 
 import torch
 import torch.nn.functional as F
-from frontend.rules.samples import check_static, (
+from frontend.rules.samples import (
     EXACT,
     check_gradients,
+    check_static,
     randn,
 )
 from harness import check

@@ -102,6 +102,9 @@ def test_spread_and_norms(target):
             F.cosine_similarity(x, x + 1),
             x.dist(x * 2),
             x.trace(),
+            x.renorm(2, 0, 1.5),
+            [torch.cdist(x[None], x[1:], order) for order in (0, 1, 2, 3, math.inf)],
+            aten._euclidean_dist(x, x[1:] + 5),
             aten.norm(x, 2, [1]),
             F.pairwise_distance(x, x * 2),
         )

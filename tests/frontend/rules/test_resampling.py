@@ -62,3 +62,19 @@ def test_grid_sample(target):
         randn((3, 4, 6, 7), (3, 5, 4, 2)),
         target=target,
     )
+
+
+@pytest.mark.parametrize("align_corners", [False, True])
+def test_antialias(target, align_corners):
+    def function(x):
+        cases = [
+            ("bilinear", (3, 20), None),
+            ("bicubic", (5, 2), None),
+            ("bicubic", None, (0.4, 1.05)),
+        ]
+        return [
+            F.interpolate(x, size, by, mode, align_corners, antialias=True)
+            for mode, size, by in cases
+        ]
+
+    check(function, randn((2, 3, 8, 5)), randn((3, 4, 19, 12)), target=target)

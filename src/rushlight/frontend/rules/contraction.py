@@ -25,6 +25,13 @@ def addmm(bias: Value, left: Value, right: Value, beta: Operand, alpha: Operand)
     return ops.convert(result, left.dtype)
 
 
+@rule(aten.addbmm.default)
+def addbmm(bias: Value, left: Value, right: Value, beta: Operand, alpha: Operand) -> Value:
+    batch, rows, depth = left.shape
+    left = ops.reshape(ops.swap_axes(left, 0, 1), (rows, batch * depth))
+    return addmm(bias, left, ops.reshape(right, (batch * depth, right.shape[2])), beta, alpha)
+
+
 def _scale(scale: float | None, query: Value) -> Value:
     if scale is not None:
         return ops.as_value(scale, query.dtype.compute)

@@ -10,7 +10,7 @@ from rushlight.ir import ops
 from rushlight.ir.composites import SearchSorted
 from rushlight.ir.graph import Value, apply
 from rushlight.ir.ops import Operand
-from rushlight.ir.primitives import Combiner, identity
+from rushlight.ir.primitives import Combiner, Scan, identity
 from rushlight.ir.sizes import Size
 from rushlight.ir.types import DType, TensorType
 
@@ -202,7 +202,7 @@ def index_fill(x: Value, dim: int, index: Value, fill: Operand, *, check: Checke
 def _advanced(
     x: Value, indices: Sequence[Value | None], check: Checker | None
 ) -> tuple[list[int], list[Value], int]:
-    """The indexed axes, their indices, and the axis of the result at which the indices' own stand."""
+    """The indexed axes, their indices, and where in the result the indices' own axes start."""
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
     axes = list(given)
     positions = [
@@ -258,6 +258,44 @@ def put(x: Value, index: Value, new: Value, accumulate: bool, *, check: Checker)
     return ops.reshape(
         _combined(flat, [0], [index], updates, "sum" if accumulate else None), x.shape
     )
+
+
+def _ranks(mask: Value) -> Value:
+    """How many elements are set before each one that is, in row-major order."""
+    flags = ops.convert(ops.reshape(mask, [mask.type.count]), DType.i64)
+    return ops.reshape(ops.sub(apply(Scan("add", 0), flags), 1), mask.shape)
+
+
+@rule(aten.masked_scatter)
+def masked_scatter(
+    x: Value, mask: Value, source: Value, *, out: TensorType, check: Checker
+) -> Value:
+    ranks, count = _ranks(ops.broadcast(mask, out.shape)), source.type.count
+    check(
+        ops.lt(ranks, count), RuntimeError, "Number of elements of source < number of ones in mask"
+    )
+    return ops.select(mask, ops.gather(ops.reshape(source, [count]), [0], [ranks]), x)
+
+
+@rule(aten.repeat_interleave.Tensor)
+def repeat_positions(repeats: Value, total: Size | None, *, check: Checker) -> Any:
+    if total is None:
+        return NotImplemented
+    counts = ops.convert(repeats, DType.i64)
+    check(ops.ge(counts, 0), RuntimeError, "repeats can not be negative")
+    fits = ops.eq(ops.reduce(counts, "add", [0]), total)
+    check(fits, RuntimeError, "output_size is not the sum of repeats")
+    ends = apply(Scan("add", 0), counts)
+    return ops.convert(apply(SearchSorted(right=True), ends, ops.iota([total])), repeats.dtype)
+
+
+@rule(aten.isin)
+def isin(x: Operand, among: Operand, _unique: bool, invert: bool, *, promoted: DType) -> Value:
+    x, among = ops.as_value(x, promoted), ops.as_value(among, promoted)
+    found = ops.reduce(
+        ops.eq(ops.unsqueeze(x, -1), ops.reshape(among, [among.type.count])), "or", [-1]
+    )
+    return ops.not_(found) if invert else found
 
 
 def _search(boundaries: Value, x: Operand, right: bool, promoted: DType, out: TensorType) -> Value:

@@ -8,7 +8,7 @@ from rushlight.frontend.rules.registry import aten, rule
 from rushlight.ir import ops
 from rushlight.ir.composites import MeanVar, Softmax
 from rushlight.ir.graph import Value, apply, make_node
-from rushlight.ir.sizes import Size
+from rushlight.ir.sizes import Size, product
 from rushlight.ir.types import DType, TensorType
 
 
@@ -99,8 +99,9 @@ def _batch_statistics(x: Value, axes: tuple[int, ...], saved: DType) -> tuple[Va
     if saved is x.dtype:
         return mean, variance
     rounded = ops.widen(ops.convert(mean, saved))
-    error = ops.sub(mean, rounded)
-    return rounded, ops.add(variance, ops.mul(error, error))
+    error, count = ops.sub(mean, rounded), product(x.shape[axis] for axis in axes)
+    squares = ops.mul(ops.add(variance, ops.mul(error, error)), count)
+    return rounded, ops.div(ops.widen(ops.convert(squares, saved)), count)
 
 
 @rule(aten.native_batch_norm)
@@ -144,3 +145,15 @@ def batch_norm_in_eval(*args: Any, outs: list[TensorType]) -> list[Value]:
 def batch_norm_without_statistics(*args: Any, outs: list[TensorType]) -> list[Value]:
     x, weight, bias, training, momentum, eps = args
     return batch_norm(x, weight, bias, None, None, training, momentum, eps, outs=outs)
+
+
+@rule(aten._weight_norm_interface_backward)
+def weight_norm_backward(*args: Any, outs: list[TensorType]) -> list[Value]:
+    grad, direction, length, norm = map(ops.widen, args[:4])
+    others = [axis for axis in range(grad.rank) if axis != args[4]]
+    length, norm = (ops.unsqueeze(ops.reshape(x, [x.type.count]), *others) for x in (length, norm))
+    unit = ops.div(direction, norm)
+    of_length = ops.reduce(ops.mul(grad, unit), "add", others, keep=True)
+    of_direction = ops.mul(ops.div(length, norm), ops.sub(grad, ops.mul(unit, of_length)))
+    results = zip((of_direction, of_length), outs, strict=True)
+    return [ops.reshape(ops.convert(result, out.dtype), out.shape) for result, out in results]

@@ -1,10 +1,11 @@
 """Reductions and scans."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from rushlight.frontend.compat import OpOverload, OpOverloadPacket
-from rushlight.frontend.rules.pointwise import working
+from rushlight.frontend.rules.pointwise import power, working
 from rushlight.frontend.rules.registry import aten, rule
 from rushlight.ir import ops
 from rushlight.ir.composites import ArgReduce, MeanVar
@@ -87,6 +88,17 @@ def _spread(op: OpOverload, root: bool) -> None:
 
 for _op in (aten.var, aten.var_mean, aten.std, aten.std_mean):
     _spread(_op.correction, root=_op in (aten.std, aten.std_mean))
+
+
+@rule(aten._cdist_forward)
+def distances(a: Value, b: Value, order: float, _mode: Any, *, out: TensorType) -> Value:
+    gaps = ops.absolute(ops.sub(ops.unsqueeze(ops.widen(a), -2), ops.unsqueeze(ops.widen(b), -3)))
+    if order == math.inf:
+        return _finish(ops.maximum(ops.reduce(gaps, "max", [-1]), 0), out)
+    if order == 0:
+        return _finish(ops.reduce(ops.minimum(ops.pointwise("ceil", gaps), 1), "add", [-1]), out)
+    total = ops.reduce(power(gaps, order, out=gaps.type), "add", [-1])
+    return _finish(power(total, 1 / order, out=total.type), out)
 
 
 def _extreme(position: OpOverload, both: OpOverload, combiner: Combiner) -> None:

@@ -1,13 +1,14 @@
 """`interpolate`, one axis at a time. Coordinates round as eager's do, since they pick elements."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from rushlight.frontend.rules.registry import aten, rule
 from rushlight.frontend.rules.windows import along, take
-from rushlight.ir import ops
+from rushlight.ir import ops, sizes
 from rushlight.ir.graph import Value
 from rushlight.ir.ops import add, mul, sub
 from rushlight.ir.sizes import Size
@@ -32,16 +33,27 @@ class _Axis:
     def places(self) -> Value:
         return ops.convert(ops.iota([self.count]), self.dtype)
 
-    def step(self) -> Value:
+    def step(self, align_corners: bool = False) -> Value:
+        """How far apart in the operand the result's elements lie."""
+        if align_corners:
+            gaps = ops.as_value(self.count - 1, self.dtype)
+            return ops.select(ops.gt(gaps, 0), ops.div(self.size - 1, gaps), 0)
         if self.factor is not None and self.factor > 0:
             return ops.as_value(1 / self.factor, self.dtype)
         return ops.div(ops.as_value(self.size, self.dtype), self.count)
 
+    def greatest_step(self, align_corners: bool) -> Size:
+        """A whole number that `step` does not exceed."""
+        if align_corners:
+            return sizes.ceil_divide(self.size, sizes.maximum(self.count - 1, 1))
+        if self.factor is not None and self.factor > 0:
+            return math.ceil(1 / self.factor)
+        return sizes.ceil_divide(self.size, self.count)
+
     def centres(self, align_corners: bool) -> Value:
         """Where in the operand each element of the result has its centre."""
         if align_corners:
-            gaps = ops.maximum(ops.as_value(self.count - 1, self.dtype), 1)
-            return mul(self.places(), ops.div(self.size - 1, gaps))
+            return mul(self.places(), self.step(align_corners))
         # Eager's multiply-add is fused, and so rounds once.
         middles, step = (ops.convert(x, DType.f64) for x in (add(self.places(), 0.5), self.step()))
         return ops.convert(sub(mul(middles, step), 0.5), self.dtype)
@@ -94,20 +106,40 @@ def _linear(axis: _Axis, align_corners: bool) -> Taps:
     return [(first, sub(1, beyond)), (ops.select(same, first, add(first, 1)), beyond)]
 
 
+def _keys(distance: Value, a: float) -> Value:
+    """Keys' cubic kernel, for distances up to 2."""
+    near = add(mul(mul(sub(mul(distance, a + 2), a + 3), distance), distance), 1)
+    far = sub(mul(add(mul(sub(mul(distance, a), 5 * a), distance), 8 * a), distance), 4 * a)
+    return ops.select(ops.lt(distance, 1), near, far)
+
+
 def _cubic(axis: _Axis, align_corners: bool) -> Taps:
-    """Keys' kernel, with a = -0.75."""
-    a = -0.75
-
-    def near(d: Value) -> Value:
-        return add(mul(mul(sub(mul(d, a + 2), a + 3), d), d), 1)
-
-    def far(d: Value) -> Value:
-        return sub(mul(add(mul(sub(mul(d, a), 5 * a), d), 8 * a), d), 4 * a)
-
     first, beyond = axis.split(axis.centres(align_corners))
     short = sub(1, beyond)
-    weights = far(add(beyond, 1)), near(beyond), near(short), far(add(short, 1))
-    return [(add(first, k), weight) for k, weight in enumerate(weights, -1)]
+    distances = add(beyond, 1), beyond, short, add(short, 1)
+    return [(add(first, k), _keys(distance, -0.75)) for k, distance in enumerate(distances, -1)]
+
+
+def _smoothing_taps(axis: _Axis, align_corners: bool, cubic: bool) -> tuple[Value, Value]:
+    """`[width, count]` positions and weights, of a kernel that widens as the image shrinks."""
+    step, reach = axis.step(align_corners), 2 if cubic else 1
+    stretch, centres = ops.maximum(step, 1), mul(add(axis.places(), 0.5), step)
+    first = ops.maximum(ops.floor(add(sub(centres, mul(stretch, reach)), 0.5)), 0)
+    offsets = ops.iota([2 * reach * axis.greatest_step(align_corners) + 1, 1])
+    places = add(ops.convert(offsets, axis.dtype), first)
+    distances = ops.div(ops.absolute(add(sub(places, centres), 0.5)), stretch)
+    within = ops.and_(ops.lt(distances, reach), ops.lt(places, axis.size))
+    weights = ops.select(within, _keys(distances, -0.5) if cubic else sub(1, distances), 0)
+    total = ops.reduce(weights, "add", [0])
+    weights = ops.select(ops.eq(total, 0), weights, ops.div(weights, total))
+    same = axis.has_ratio(1)  # Eager leaves such an axis as it is, whatever the factor.
+    places = ops.select(same, axis.places(), places)
+    return places, ops.select(same, ops.convert(ops.eq(offsets, 0), axis.dtype), weights)
+
+
+def _weighted(x: Value, weights: Value, k: int) -> Value:
+    """A tap with no weight lies outside the kernel, where not even a NaN counts."""
+    return ops.select(along(ops.eq(weights, 0), k), 0, mul(x, along(weights, k)))
 
 
 def _overloads(names: Sequence[str]) -> list[Any]:
@@ -143,6 +175,20 @@ def _blending(names: Sequence[str], taps: Callable[[_Axis, bool], Taps]) -> None
         return ops.convert(x, out.dtype)
 
 
+def _smoothing(name: str, cubic: bool) -> None:
+    @rule(*_overloads([name]))
+    def resample(x: Value, _size: Any, align_corners: bool, *factors: Any, out: TensorType) -> Any:
+        if not x.dtype.is_float:
+            return NotImplemented
+        x = ops.widen(x)
+        for k, axis in _axes(x, out, factors, x.dtype).items():
+            places, weights = _smoothing_taps(axis, align_corners, cubic)
+            x = ops.reduce(_weighted(take(x, k, places), weights, k), "add", [k - 1])
+        return ops.convert(x, out.dtype)
+
+
+_smoothing("_upsample_bilinear2d_aa", cubic=False)
+_smoothing("_upsample_bicubic2d_aa", cubic=True)
 _picking("upsample_nearest", _nearest)
 _picking("_upsample_nearest_exact", _nearest_exact)
 _blending(["upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"], _linear)
