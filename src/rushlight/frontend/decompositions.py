@@ -32,7 +32,7 @@ _LOSSES = """
     soft_margin_loss_backward
 """
 _MOVEMENT = """
-    _unsafe_masked_index affine_grid_generator channel_shuffle grid_sampler_2d rot90
+    affine_grid_generator channel_shuffle grid_sampler_2d rot90
     block_diag split_with_sizes_copy unbind_copy
     alias_copy diagonal_copy expand_copy narrow_copy permute_copy squeeze_copy t_copy transpose_copy
     unfold_copy unsqueeze_copy view_copy

@@ -45,9 +45,12 @@ def check_raises(function, good, bad_calls, target):
     assert compiled.compilations == 1
 
 
-def check_gradients(function, *calls, target, **tolerances):
-    """The results, and the gradient of each float argument. Both passes compile once."""
-    compiled = Compiled(function, target)
+def check_gradients(function, *calls):
+    """The results, and the gradient of each float argument, from one compilation.
+
+    On the CPU target alone: AOTAutograd is slow to trace, and a gradient uses no new primitive.
+    """
+    compiled = Compiled(function, "cpu")
     for args in calls:
         answers = []
         for run in (compiled, function):
@@ -57,7 +60,7 @@ def check_gradients(function, *calls, target, **tolerances):
             grads = [torch.randn(y.shape, generator=seeds).to(y.dtype) for y in results]
             floats = [x for x in leaves if x.requires_grad]
             answers.append((results, torch.autograd.grad(results, floats, grads)))
-        torch.testing.assert_close(*answers, equal_nan=True, **tolerances)
+        torch.testing.assert_close(*answers, equal_nan=True)
     assert len(calls) > 1 and compiled.compilations == 1
 
 

@@ -44,21 +44,21 @@ def test_activations(target, dtype):
     check(function, (awkward(4, dtype),), (awkward(52, dtype),), target=target)
 
 
-def test_gradients(target):
+def test_gradients():
     def function(x):
         rows = x.unbind()
         results = [f(row) for f, row in zip([*ACTIVATIONS, F.gelu], rows, strict=True)]
         return (torch.stack(results),)
 
     calls = [(3 * torch.randn(len(ACTIVATIONS) + 1, n),) for n in (9, 40)]
-    check_gradients(function, *calls, target=target)
+    check_gradients(function, *calls)
 
 
-def test_gates_and_learnt_slopes(target):
+def test_gates_and_learnt_slopes():
     def function(x, slopes):
         return F.glu(x), F.prelu(x, slopes), x.sigmoid().logit(1e-3)
 
-    check_gradients(function, randn((2, 3, 4), 3), randn((4, 5, 10), 5), target=target)
+    check_gradients(function, randn((2, 3, 4), 3), randn((4, 5, 10), 5))
 
 
 def test_dropout_gradient(target):

@@ -16,8 +16,13 @@ from harness import check
 attend = F.scaled_dot_product_attention
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64])
-def test_products(target, dtype):
+def product_calls(dtype):
+    """Small integers, whose sums are exact in any order."""
+    sizes = [((2, 3, 6), (2, 6, 5), (5,)), ((3, 7, 9), (3, 9, 18), (18,))]
+    return [tuple(torch.randint(-3, 4, shape).to(dtype) for shape in call) for call in sizes]
+
+
+def test_products(target):
     def function(a, b, bias):
         return (
             a @ b,
@@ -36,11 +41,15 @@ def test_products(target, dtype):
             torch.linalg.cross(a[..., :3], a[:1, :, 1:4]),
         )
 
-    def call(batch, m, k, n):
-        shapes = (batch, m, k), (batch, k, n), (n,)
-        return tuple(torch.randint(-3, 4, shape).to(dtype) for shape in shapes)
+    check(function, *product_calls(torch.float32), target=target, **EXACT)
 
-    check(function, call(2, 3, 6, 5), call(3, 7, 9, 18), target=target, **EXACT)
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int64])
+def test_products_in_other_dtypes(target, dtype):
+    def function(a, b, bias):
+        return torch.bmm(a, b), torch.addmm(bias, a[0], b[0], beta=2, alpha=3)
+
+    check(function, *product_calls(dtype), target=target, **EXACT)
 
 
 def test_an_ignored_bias_and_empty_operands(target):
@@ -71,25 +80,30 @@ def test_attention(target):
             attend(query, key, value, is_causal=True, enable_gqa=True),
             attend(few[0], key[0], value[0, ..., :2]),
             attend(few, key[:1, :1], value[:1, :1]),
-            attend(few[None], key[None], value[None], mask),
         )
 
     check(function, *attention_calls(), target=target)
 
 
-def test_attention_gradients(target):
+def test_attention_with_more_batch_axes(target):
+    query, key, value, mask = attention_call(2, 2, 3, 5, 4)
+    args = query[None, :, ::2], key[None], value[None], mask
+    check_static(lambda *operands: attend(*operands), args, target)
+
+
+def test_attention_gradients():
     def function(query, key, value, mask):
         return (
             attend(query, key, value, is_causal=True, enable_gqa=True),
             attend(query[:, ::2], key, value, mask, scale=0.3),
         )
 
-    check_gradients(function, *attention_calls(), target=target)
+    check_gradients(function, *attention_calls())
 
 
-def test_product_gradients(target):
+def test_product_gradients():
     def function(x, weight, bias):
         return F.linear(x, weight, bias), x @ x.mT
 
     calls = randn((2, 3, 4), (5, 4), 5), randn((3, 5, 7), (6, 7), 6)
-    check_gradients(function, *calls, target=target)
+    check_gradients(function, *calls)

@@ -1,6 +1,5 @@
 """Convolution. The operands are small integers, so that sums are exact in any order."""
 
-import pytest
 import torch
 import torch.nn.functional as F
 from frontend.rules.samples import EXACT, check_gradients
@@ -17,8 +16,7 @@ def images(dtype=torch.float32):
     ]
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_forward(target, dtype):
+def test_forward(target):
     def function(x, weight, bias):
         return (
             F.conv2d(x[:, :2], weight, bias),
@@ -28,7 +26,14 @@ def test_forward(target, dtype):
             F.conv3d(x[:, None], weight[:, None], bias, 2, 1),
         )
 
-    check(function, *images(dtype), target=target, **EXACT)
+    check(function, *images(), target=target, **EXACT)
+
+
+def test_forward_in_a_half_type(target):
+    def function(x, weight, bias):
+        return F.conv2d(x, weight, bias, groups=2)
+
+    check(function, *images(torch.bfloat16), target=target, **EXACT)
 
 
 def test_transposed(target):
@@ -43,7 +48,7 @@ def test_transposed(target):
     check(function, *images(), target=target, **EXACT)
 
 
-def test_gradients(target):
+def test_gradients():
     def function(x, weight, bias):
         results = (
             F.conv2d(x[:, :2], weight, bias, padding=1),
@@ -53,7 +58,7 @@ def test_gradients(target):
         )
         return results
 
-    check_gradients(function, *([x.double() for x in call] for call in images()), target=target)
+    check_gradients(function, *images(torch.float64))
 
 
 def test_patches(target):

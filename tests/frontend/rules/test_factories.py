@@ -65,6 +65,8 @@ def test_ranges(target):
 def test_assertion(target):
     def function(x):
         aten._assert_async(x.sum() > 0, "not positive")
+        aten._assert_async(x.max())
+        aten._assert_tensor_metadata(x, dtype=torch.float32)
         return x * 2
 
     check_raises(function, (torch.ones(3),), [(-torch.ones(4),)], target)

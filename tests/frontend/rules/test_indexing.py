@@ -45,6 +45,7 @@ def test_reads(target):
     check(function, indexed(4, 5, 3), indexed(7, 6, 9), target=target, **EXACT)
 
 
+@pytest.mark.filterwarnings("ignore:The reduce argument")
 def test_writes(target):
     def function(x, i, new):
         rows, columns, cube = (
@@ -71,6 +72,8 @@ def test_writes(target):
             x.put(i // 2, columns, True),
             x.scatter(0, i[:, None], new),
             x.scatter(1, i[None], 2),
+            x.scatter(0, i[:, None], new, reduce="add"),
+            torch.ops.aten._index_put_impl(x, [i], rows),
             x.scatter_add(0, i[:, None] // 2, new),
             x.scatter(1, i[None], 2, reduce="multiply"),
             (x > 0).scatter_add(0, i[:, None], new > 0),
@@ -155,7 +158,7 @@ def test_searchsorted(target):
     check(function, *((x, rows, rows.argsort()) for x, rows in calls), target=target)
 
 
-def test_gradients(target):
+def test_gradients():
     def function(x, i):
         return (
             F.embedding(i, x),
@@ -165,7 +168,7 @@ def test_gradients(target):
             x.gather(1, i[None]),
         )
 
-    check_gradients(function, indexed(4, 5, 8), indexed(7, 6, 19), target=target)
+    check_gradients(function, indexed(4, 5, 8), indexed(7, 6, 19))
 
 
 def test_rank_0_and_empty(target):

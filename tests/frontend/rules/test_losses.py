@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from frontend.rules.samples import check_gradients, check_raises
 
 
-def test_cross_entropy(target):
+def test_cross_entropy():
     def function(x, labels, weight):
         rows, first, weight = x[:, :, 0], labels[:, 0], weight.float()
         return (
@@ -22,10 +22,10 @@ def test_cross_entropy(target):
         labels[0, 0] = -100
         return torch.randn(batch, classes, length), labels, torch.randint(1, 4, (classes,))
 
-    check_gradients(function, call(3, 4, 2), call(6, 9, 5), target=target)
+    check_gradients(function, call(3, 4, 2), call(6, 9, 5))
 
 
-def test_regression_and_binary_losses(target):
+def test_regression_and_binary_losses():
     def function(x, noise):
         y = noise / 100
         chance = y.sigmoid()
@@ -41,7 +41,7 @@ def test_regression_and_binary_losses(target):
         )
 
     calls = [(torch.randn(shape), torch.randint(-200, 200, shape)) for shape in [(3, 4), (5, 9)]]
-    check_gradients(function, *calls, target=target)
+    check_gradients(function, *calls)
 
 
 def test_binary_cross_entropy_takes_probabilities_only(target):

@@ -19,7 +19,7 @@ def test_pixel_shuffle(target):
 
 def test_pixel_unshuffle(target):
     def function(x):
-        return F.pixel_unshuffle(x, 3), F.pixel_shuffle(F.pixel_unshuffle(x.mT, 3) + 1, 3)
+        return F.pixel_unshuffle(x, 3), F.pixel_unshuffle(x[0].mT, 3)
 
     calls = randn((2, 3, 6, 9)), randn((3, 2, 12, 6)), randn((4, 5, 9, 15))
     check(function, *calls, target=target, **EXACT)
@@ -93,6 +93,8 @@ def test_views(target):
             x.unfold(1, 2, 1),
             x.unfold(-1, 3, 2),
             x.detach(),
+            aten._reshape_alias(x, (x.numel(),), (1,)),
+            aten.lift_fresh_copy(x),
             *x.split([1, x.shape[2] - 1], 2),
             *x.chunk(2, 2),
             x[x.shape[0] - 2],
@@ -158,12 +160,12 @@ def test_channel_shuffle(target):
     check(lambda x: F.channel_shuffle(x, 2), *calls, target=target, **EXACT)
 
 
-def test_gradients(target):
+def test_gradients():
     def function(x):
         views = x[1], x[:, 1::2], x.diagonal(1, 0, 2), x.unfold(1, 3, 2), x.roll(1, 0), x.tril()
         return [view * 2 for view in views]
 
-    check_gradients(function, randn((3, 7, 5)), randn((4, 10, 6)), target=target)
+    check_gradients(function, randn((3, 7, 5)), randn((4, 10, 6)))
 
 
 def test_rank_0_and_empty(target):

@@ -73,7 +73,7 @@ def test_running_statistics_are_updated(target):
     check(function, *layer_calls(), target=target)
 
 
-def test_gradients(target):
+def test_gradients():
     def function(x, weight, bias):
         return (
             *layers(x, weight, bias),
@@ -82,4 +82,4 @@ def test_gradients(target):
             torch._weight_norm(x, x[:1, :1] * 2, 2),
         )
 
-    check_gradients(function, *layer_calls(), target=target)
+    check_gradients(function, *layer_calls())

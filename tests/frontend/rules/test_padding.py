@@ -15,7 +15,7 @@ def test_constant(target):
 
 
 @pytest.mark.parametrize("mode", ["reflect", "replicate"])
-def test_from_the_edges(target, mode):
+def test_from_the_edges(mode):
     def function(x):
         return (
             F.pad(x[0], (2, 1), mode),
@@ -23,7 +23,7 @@ def test_from_the_edges(target, mode):
             F.pad(x, (0, 0, 2, 1, 1, 1), mode),
         )
 
-    check_gradients(function, randn((2, 3, 4, 5)), randn((3, 4, 6, 4)), target=target)
+    check_gradients(function, randn((2, 3, 4, 5)), randn((3, 4, 6, 4)))
 
 
 def test_circular(target):

@@ -14,6 +14,8 @@ from frontend.rules.samples import (
 )
 from harness import check
 
+aten = torch.ops.aten
+
 
 def with_zero_signs(*results):
     stacked = torch.stack(results)
@@ -269,3 +271,26 @@ def test_rank_0_and_empty(target):
         return x + 1, x.exp(), x * empty, empty.long() // x.long(), empty.tanh(), x > empty
 
     check_static(function, (torch.tensor(0.5), torch.empty(0, 3)), target)
+
+
+def test_overloads_that_take_a_number(target):
+    def function(x):
+        bitwise = (
+            aten.bitwise_and,
+            aten.bitwise_or,
+            aten.bitwise_xor,
+            aten.bitwise_left_shift,
+            aten.bitwise_right_shift,
+        )
+        return (
+            [(op(x, 3), op(3, x)) for op in bitwise],
+            aten.sub.Scalar(x, 2, 3),
+            x.fmod(3),
+            x.copysign(-0.0),
+            aten.div.Scalar_mode(x, -3, rounding_mode="floor"),
+            aten.floor_divide.Scalar(x, 3),
+        )
+
+    check(
+        function, (extremes(2, torch.int16),), (extremes(30, torch.int16),), target=target, **EXACT
+    )

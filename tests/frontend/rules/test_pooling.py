@@ -63,7 +63,7 @@ def test_averages(target):
     check(function, *map(randn, SHAPES), target=target)
 
 
-def test_gradients(target):
+def test_gradients():
     def function(x):
         return (
             F.max_pool2d(x, 3, 2, 1),
@@ -76,4 +76,4 @@ def test_gradients(target):
             F.adaptive_avg_pool3d(x, 2),
         )
 
-    check_gradients(function, *map(randn, SHAPES), target=target)
+    check_gradients(function, *map(randn, SHAPES))

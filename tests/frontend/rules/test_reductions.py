@@ -112,7 +112,7 @@ def test_spread_and_norms(target):
     check(function, randn((3, 4)), randn((5, 19)), target=target)
 
 
-def test_gradients(target):
+def test_gradients():
     def function(x):
         return (
             x.sum(0),
@@ -125,7 +125,7 @@ def test_gradients(target):
             x.logsumexp(0),
         )
 
-    check_gradients(function, randn((3, 4)), randn((5, 9)), target=target)
+    check_gradients(function, randn((3, 4)), randn((5, 9)))
 
 
 @pytest.mark.filterwarnings("ignore:var")

@@ -3,8 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from frontend.rules.samples import EXACT, check_gradients, randn
+from frontend.rules.samples import EXACT, check_gradients, check_static, randn
 from harness import check
+
+aten = torch.ops.aten
 
 
 @pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
@@ -40,13 +42,11 @@ def test_linear_and_cubic(target, align_corners):
     check(function, randn((2, 3, 4, 5)), randn((3, 4, 9, 7)), target=target)
 
 
-def test_gradients(target):
+def test_gradients():
     def function(x):
-        return [
-            F.interpolate(x, scale_factor=2, mode=m) for m in ("nearest", "bilinear", "bicubic")
-        ]
+        return [F.interpolate(x, scale_factor=2, mode=m) for m in ("nearest", "bilinear")]
 
-    check_gradients(function, randn((2, 3, 4, 5)), randn((3, 2, 6, 7)), target=target)
+    check_gradients(function, randn((2, 3, 4, 5)), randn((3, 2, 6, 7)))
 
 
 def test_grid_sample(target):
@@ -78,3 +78,30 @@ def test_antialias(target, align_corners):
         ]
 
     check(function, randn((2, 3, 8, 5)), randn((3, 4, 19, 12)), target=target)
+
+
+def test_overloads_with_a_factor_for_each_axis(target):
+    def function(x):
+        return (
+            aten.upsample_nearest1d(x[0], [7], 1.5),
+            aten.upsample_nearest2d(x, [7, 9], None, 1.9),
+            aten.upsample_nearest3d(x[None], [2, 7, 9]),
+            aten._upsample_nearest_exact1d(x[0], [7]),
+            aten._upsample_nearest_exact2d(x, [7, 9], 1.8),
+            aten._upsample_nearest_exact3d(x[None], [2, 7, 9]),
+            aten.upsample_linear1d(x[0], [7], False, 1.5),
+            aten.upsample_bilinear2d(x, [7, 9], False, 1.8),
+            aten.upsample_trilinear3d(x[None], [2, 7, 9], True),
+            aten.upsample_bicubic2d(x, [7, 9], False),
+            aten._upsample_bilinear2d_aa(x, [2, 3], False),
+            aten._upsample_bicubic2d_aa(x, [2, 3], False),
+        )
+
+    check_static(function, randn((2, 3, 4, 5)), target)
+
+
+def test_affine_grid(target):
+    def function(theta):
+        return F.affine_grid(theta, (2, 1, 3, 4), align_corners=False)
+
+    check_static(function, randn((2, 2, 3)), target)

@@ -176,6 +176,8 @@ def power(base: Operand, exponent: Operand, *, out: TensorType) -> Value:
     if not x.dtype.is_float:
         if isinstance(exponent, int) and exponent >= 0:
             result = _whole_power(x, exponent)
+        elif base == 2:
+            result = ops.pointwise("shift_left", 1, working(exponent, out.dtype))
         else:
             result = _integer_power(x, working(exponent, out.dtype))
     elif isinstance(exponent, int | float) and exponent in (-2, -1, -0.5, 0, 0.5, 1, 2, 3):
