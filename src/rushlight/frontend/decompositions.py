@@ -43,6 +43,8 @@ _ALLOWED = frozenset(
 
 
 def decomposition_for(op: OpOverload) -> Callable[..., Any] | None:
+    if op.namespace == "aten" and "upsample" in op.name():
+        return None  # PyTorch traces these into pieces that pick and round unlike its kernels.
     if compat.is_composite(op):
         return op.decompose
     allowed = op.namespace == "aten" and op.overloadpacket.__name__ in _ALLOWED
