@@ -1,6 +1,10 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import settings
+
+from rushlight import pipeline
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -15,3 +19,30 @@ def seeded():
 @pytest.fixture(params=["reference", "cpu"])
 def target(request):
     return request.param
+
+
+@pytest.fixture
+def loop_programs(monkeypatch):
+    """The loop programs that reach the CPU target during a test, oldest first."""
+    seen, generate = [], pipeline.generate
+
+    def recording(program, machine):
+        seen.append(program)
+        return generate(program, machine)
+
+    monkeypatch.setattr(pipeline, "generate", recording)
+    return seen
+
+
+@pytest.fixture(params=[None, (64, 32), (16, 32)], ids=["host", "avx512-shape", "neon-shape"])
+def machine(request, monkeypatch):
+    """Other processors' vector widths and tiles, lowered to the host's own instructions."""
+    chosen = pipeline.host()
+    if request.param:
+        chosen = replace(chosen, vector_bytes=request.param[0], registers=request.param[1])
+    monkeypatch.setattr(pipeline, "host", lambda: chosen)
+    return chosen
+
+
+def pytest_addoption(parser):
+    parser.addoption("--graphs", type=int, default=200, help="random graphs for each vector width")

@@ -6,6 +6,7 @@ value. Writing folds the new value back through the chain, which gives the stora
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -34,20 +35,19 @@ aten = torch.ops.aten
 
 _SAME = (aten.alias, aten.detach, aten.lift_fresh)
 _RESHAPES = (aten.view, aten._reshape_alias, aten.squeeze, aten.unsqueeze)
-_INVOLUTIONS = (aten.t, aten.transpose)
+_PERMUTATIONS = (aten.t, aten.transpose, aten.permute)
 _SCATTERS = {
     aten.slice.Tensor: aten.slice_scatter.default,
     aten.select.int: aten.select_scatter.default,
 }
-_MAY_REPEAT = (aten.expand, aten.unfold, aten.as_strided)
 
 
 @dataclass(eq=False)
 class Storage:
     value: Tensor
-    input: int | None = None
-    """Which of the trace's inputs this is the memory of."""
     written: bool = False
+    shared: bool = False
+    """Whether it spans several arguments that overlap."""
 
 
 @dataclass(frozen=True)
@@ -64,14 +64,12 @@ class Alias:
 
     storage: Storage
     views: tuple[View, ...] = ()
+    argument: int | None = None
+    """The tensor argument that this is, or is a view of. Its offset counts from there."""
 
     @property
     def meta(self) -> Meta:
         return self.views[-1].meta if self.views else self.storage.value.meta
-
-    @property
-    def may_repeat_elements(self) -> bool:
-        return any(view.op.overloadpacket in _MAY_REPEAT for view in self.views)
 
 
 class Functionaliser:
@@ -94,9 +92,9 @@ class Functionaliser:
         for step in recipe.steps:
             metas = [slot and slot.meta for slot in step.results]
             results = self._apply(step.op, map_leaves(resolve, step.args), metas)
-            for slot, result in zip(step.results, results, strict=True):
-                if slot and result:
-                    slots.setdefault(slot.number, result)
+            for place, result in zip(step.results, results, strict=True):
+                if place and result:
+                    slots.setdefault(place.number, result)
         return map_leaves(resolve, recipe.result)
 
     def _apply(self, op: OpOverload, args: tuple[Any, ...], metas: list[Any]) -> list[Alias | None]:
@@ -109,7 +107,7 @@ class Functionaliser:
         if op.is_view:
             if len(metas) != 1:
                 raise CannotTraceError(f"{op} makes several views")
-            return [Alias(args[0].storage, self._chain(args[0], op, args[1:], metas[0]))]
+            return [replace(args[0], views=self._chain(args[0], op, args[1:], metas[0]))]
         if torch.Tag.inplace_view in op.tags:
             twin = pure_twin(op)
             if twin is None or not twin.is_view:
@@ -123,7 +121,7 @@ class Functionaliser:
         self.calls.append(Call(op, read, (*results, *updates), self.source))
         for target, update in zip(written, updates, strict=True):
             self.write(target, update)
-        return [result and Alias(Storage(result)) for result in results]
+        return [Alias(Storage(result)) if result else None for result in results]
 
     def _chain(
         self, x: Alias, op: OpOverload, args: tuple[Any, ...], meta: Meta
@@ -140,8 +138,8 @@ class Functionaliser:
         order, count = dense_order(root.shape, root.strides), product(root.shape)
         last = meta.offset + flatten([size - 1 for size in meta.shape], meta.strides)
         # The memory around an input is out of our sight, and so is the input's place within it.
-        outside = x.storage.input is not None and (explicit_offset or not known_le(last + 1, count))
-        if order is None or outside or root.dtype != meta.dtype:
+        outside = x.argument is not None and (explicit_offset or not known_le(last + 1, count))
+        if order is None or outside or x.storage.shared or root.dtype != meta.dtype:
             raise CannotTraceError("as_strided may reach beyond its operand")
         in_order = Meta.contiguous(root.dtype, [root.shape[axis] for axis in order])
         return (
@@ -171,9 +169,12 @@ class Functionaliser:
 
     def write(self, x: Alias, value: Tensor) -> None:
         base = x.storage.value
-        for view, parent in reversed(
-            [*zip(x.views, self._stages(base, x.views[:-1]), strict=False)]
-        ):
+        simple = tuple(itertools.takewhile(_has_inverse, x.views))
+        rest = x.views[len(simple) :]
+        stages = self._stages(base, simple if rest else simple[:-1])
+        if rest:
+            value = self._put(stages[-1], rest, value)
+        for view, parent in reversed([*zip(simple, stages, strict=False)]):
             value = self._undo(view, parent, value)
         if value.meta != base.meta:
             value = self._emit(aten.alias.default, base.meta, value)
@@ -188,18 +189,32 @@ class Functionaliser:
             return self._emit(view.op, meta, value, meta.dtype)
         if packet in _RESHAPES:
             return self._emit(aten.view.default, meta, value, list(meta.shape))
-        if packet in _INVOLUTIONS:
-            return self._emit(view.op, meta, value, *view.args)
-        if packet is aten.permute:
-            return self._emit(view.op, meta, value, ops.inverse(view.args[0]))
-        # Any other view, applied to the elements' positions, says where each one goes.
-        count = product(meta.shape)
+        args = [ops.inverse(view.args[0])] if packet is aten.permute else view.args
+        return self._emit(view.op, meta, value, *args)
+
+    def _put(self, parent: Tensor, views: Sequence[View], value: Tensor) -> Tensor:
+        """The same for any views: applied to the elements' positions, they say where each goes.
+
+        They are taken all together, since one may repeat elements of which the next picks a few.
+        """
+        meta, count = parent.meta, product(parent.meta.shape)
         positions = self._emit(aten.arange.default, Meta.contiguous(torch.int64, [count]), count)
         shaped = Meta.contiguous(torch.int64, meta.shape)
         positions = self._emit(aten.view.default, shaped, positions, list(meta.shape))
-        seen = replace(view.meta, dtype=torch.int64)
-        positions = self._emit(view.op, seen, positions, *view.args)
+        for view in views:
+            if view.op is not aten.view.dtype:
+                seen = replace(view.meta, dtype=torch.int64)
+                positions = self._emit(view.op, seen, positions, *view.args)
+            elif view.meta.dtype.itemsize != meta.dtype.itemsize:
+                raise CannotTraceError("a write through a view of another element size")
+        value = self._emit(
+            aten.view.dtype, replace(value.meta, dtype=meta.dtype), value, meta.dtype
+        )
         return self._emit(aten.put.default, meta, parent, positions, value)
+
+
+def _has_inverse(view: View) -> bool:
+    return view.op in _SCATTERS or view.op.overloadpacket in (*_RESHAPES, *_PERMUTATIONS)
 
 
 def strided_view(meta: Meta, source: Source | None = None) -> View:

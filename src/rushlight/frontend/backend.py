@@ -88,7 +88,9 @@ class _Compilation:
             return None
         program = pipeline.compile_graph(graph, signature.layout, self._options.target, self._dump)
         given = [symbol for overlap in overlaps for symbol in overlap.symbols]
-        return Caller(program, signature, self._examples, self._symbols, given)
+        return Caller(
+            program, graph.preconditions(), signature, self._examples, self._symbols, given
+        )
 
     def finish(self) -> Callable[..., Any]:
         caller = self._compiled(self.capture, ())

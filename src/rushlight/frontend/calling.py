@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from rushlight.errors import InternalError
+from rushlight.errors import InputError, InternalError
 from rushlight.frontend import compat
 from rushlight.frontend.signature import Returned, Signature
 from rushlight.frontend.symbols import Scalar, Symbols
 from rushlight.frontend.trace import Meta, leaves, map_leaves
-from rushlight.ir.sizes import Expr, Symbol, evaluate
+from rushlight.ir.graph import Node
+from rushlight.ir.sizes import Expr, Size, Symbol, evaluate
 from rushlight.runtime.program import Runnable
 
 Reader = Callable[[Sequence[Any]], Any]
@@ -64,12 +65,13 @@ class Caller:
     def __init__(
         self,
         program: Runnable,
+        preconditions: Mapping[Size, Node],
         signature: Signature,
         examples: Sequence[Any],
         symbols: Symbols,
         given: Sequence[Symbol] = (),
     ) -> None:
-        self._program, self._signature = program, signature
+        self._program, self._preconditions, self._signature = program, preconditions, signature
         results = list(leaves(signature.results))
         views = [r.view for r in results if isinstance(r, Returned) and r.view]
         metas = list(dict.fromkeys([*signature.fresh, *views]))
@@ -94,9 +96,23 @@ class Caller:
             and plain == [(True, k, None) for k in range(len(signature.fresh))]
         )
 
+    def _check(self, bound: dict[Symbol, int]) -> None:
+        """PyTorch's guards miss some of what its kernels check, such as the size of an update."""
+        for margin, node in self._preconditions.items():
+            if evaluate(margin, bound) < 0:
+                shapes = [
+                    [evaluate(size, bound) for size in x.shape]
+                    for x in node.operands + node.results
+                ]
+                where = f" at {node.source}" if node.source else ""
+                raise InputError(
+                    f"the sizes {' and '.join(map(str, shapes))} do not fit together{where}"
+                )
+
     def _work_out(self, *values: int) -> tuple[dict[Symbol, int], list[int], list[Any]]:
         """All that depends on the sizes alone."""
         bound = dict(zip(self._symbols, values, strict=True))
+        self._check(bound)
         fresh = [(*_concrete(meta, bound)[:2], meta.dtype) for meta in self._signature.fresh]
         return bound, [bound[symbol] for symbol in self._program.symbols], fresh
 

@@ -119,9 +119,9 @@ class Capture:
     def _resolve(self, tree: Any) -> Any:
         return map_leaves(lambda x: self._values[x] if isinstance(x, fx.Node) else x, tree)
 
-    def _input(self, meta: Meta) -> Storage:
+    def _input(self, meta: Meta, shared: bool = False) -> Storage:
         tensor = Tensor(meta)
-        self._inputs.append((tensor, Storage(tensor, len(self._inputs))))
+        self._inputs.append((tensor, Storage(tensor, shared=shared)))
         return self._inputs[-1][1]
 
     def _argument(self, example: Any, source: Source | None) -> Any:
@@ -134,13 +134,14 @@ class Capture:
             return value
         if (item := compat.item_of_scalar_input(example)) is not None:
             self.wrapped_floats[compat.expression(item)] = len(self._inputs)
-        self._arguments.append(Alias(self._input(replace(value.meta, offset=0))))
+        storage = self._input(replace(value.meta, offset=0))
+        self._arguments.append(Alias(storage, argument=len(self._arguments)))
         return self._arguments[-1]
 
     def _share_storage(self, overlap: Overlap) -> None:
         dtype = self._arguments[overlap.members[0]].meta.dtype
         length, *offsets = overlap.symbols
-        storage = self._input(Meta.contiguous(dtype, [length]))
+        storage = self._input(Meta.contiguous(dtype, [length]), shared=True)
         for member, offset in zip(overlap.members, offsets, strict=True):
             alias = self._arguments[member]
             meta = alias.meta
@@ -155,9 +156,7 @@ class Capture:
         symbols = self._recorder.symbols
         if isinstance(example, torch.Tensor):
             return Alias(Storage(Tensor(meta_of(example, symbols), opaque=True)))
-        if isinstance(example, torch.SymInt):
-            return symbols.size(example)
-        return symbols.scalar(example) if isinstance(example, _NUMBERS) else example
+        return symbols.converted(example)
 
     def _visit(self, node: fx.Node) -> Any:
         args, kwargs = self._resolve((node.args, node.kwargs))
@@ -212,7 +211,7 @@ class Capture:
     def _unwraps_float(self, example: Any) -> bool:
         if not isinstance(example, torch.SymFloat):
             return False
-        scalar = self._recorder.symbols.scalar(example)
+        scalar = self._recorder.symbols.converted(example)
         return not isinstance(scalar, Scalar) or scalar.expression in self.wrapped_floats
 
 

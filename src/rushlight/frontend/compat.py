@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -27,11 +28,18 @@ __all__ = [
 ]
 
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
-ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast
-EXIT_AUTOCAST = torch.amp.autocast_mode._exit_autocast
+ENTER_AUTOCAST: Callable[..., Any] = torch.amp.autocast_mode._enter_autocast
+EXIT_AUTOCAST: Callable[..., Any] = torch.amp.autocast_mode._exit_autocast
 IGNORED_CALLS = (torch._C._log_api_usage_once,)
+_NEAREST = ["upsample_nearest", "_upsample_nearest_exact"]
+_BLENDING = [
+    "upsample_linear1d",
+    "upsample_bilinear2d",
+    "upsample_trilinear3d",
+    "upsample_bicubic2d",
+]
 
-empty_strided: Callable[..., torch.Tensor] = torch._C._dynamo.guards._empty_strided_cpu
+empty_strided: Callable[..., torch.Tensor] = vars(torch._C._dynamo.guards)["_empty_strided_cpu"]
 """`(shape, strides, dtype)`, with no trip through the dispatcher."""
 
 
@@ -64,9 +72,42 @@ def tracing(mode: FakeTensorMode) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(mode)
         stack.enter_context(enable_python_dispatcher())
+        stack.enter_context(_whole_upsampling())
         if not torch.is_autocast_enabled("cpu"):
             stack.enter_context(torch._C._AutoDispatchBelowAutograd())
         yield
+
+
+def _upsample_by_size(plain: OpOverload, x: torch.Tensor, size: Any, *rest: Any) -> Any:
+    *settings, factors = rest
+    size = torch._decomp.decompositions.upsample_compute_output_size(x.size(), size, factors)
+    return plain(x, size, *settings, *(factors or [None] * len(size)))
+
+
+@contextlib.contextmanager
+def _whole_upsampling() -> Iterator[None]:
+    """Stop the Python dispatcher from taking `interpolate` apart: for some scale factors, its
+    pieces pick other elements than eager's kernels do."""
+    keys = torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd
+    names = [f"{kind}{rank}d" for kind in _NEAREST for rank in (1, 2, 3)] + _BLENDING
+    packets = [getattr(torch.ops.aten, name) for name in names]
+    gradients = [getattr(torch.ops.aten, f"{name}_backward").default for name in names]
+    changed = [*(op for packet in packets for op in (packet.default, packet.vec)), *gradients]
+    saved = {op: op.py_kernels for op in changed}
+    try:
+        for op, kernels in saved.items():
+            op.py_kernels = {key: kernel for key, kernel in kernels.items() if key not in keys}
+            op._dispatch_cache.clear()
+        for packet in packets:
+            by_size = functools.partial(_upsample_by_size, packet.default)
+            packet.vec.py_kernels.update(dict.fromkeys(keys, by_size))
+        for op in gradients:  # Their own meta kernels take no symbolic sizes.
+            op.py_kernels[torch._C.DispatchKey.Meta] = lambda g, _, shape, *__: g.new_empty(shape)
+        yield
+    finally:
+        for op, kernels in saved.items():
+            op.py_kernels = kernels
+            op._dispatch_cache.clear()
 
 
 def real_tensors() -> contextlib.AbstractContextManager[Any]:
@@ -173,4 +214,5 @@ def through_aot_autograd(
         call._boxed_call = True  # type: ignore[attr-defined]
         return call
 
-    return aot_autograd(fw_compiler=boxed)(module, inputs)
+    with _whole_upsampling():
+        return aot_autograd(fw_compiler=boxed)(module, inputs)

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from rushlight.errors import InternalError
+from rushlight.errors import InputError, InternalError
 from rushlight.frontend import compat
 from rushlight.frontend.aliasing import Alias, Functionaliser, Storage
 from rushlight.frontend.decompositions import decomposition_for
@@ -33,7 +33,7 @@ from rushlight.frontend.trace import (
     map_leaves,
 )
 from rushlight.ir import ops
-from rushlight.ir.graph import Graph, Layout, Node, Value, attribute_to, sizes_within
+from rushlight.ir.graph import Graph, Layout, MisfitError, Node, Value, attribute_to, sizes_within
 from rushlight.ir.primitives import Extern
 
 
@@ -94,7 +94,7 @@ class _Importer:
             node = extern_call(name, call, args)
             self.effects += [node] if must_run(call) else []
             made = iter(node.results)
-            results = [tensor and next(made) for tensor in call.results]
+            results = [next(made) if tensor else None for tensor in call.results]
         for tensor, result in zip(call.results, results, strict=True):
             if tensor is not None and result is not None:
                 if (result.dtype, result.rank) != (tensor.meta.type.dtype, len(tensor.meta.shape)):
@@ -110,6 +110,9 @@ class _Importer:
         context = Context(call)
         try:
             results = RULES[call.op](context, args)
+        except MisfitError as error:  # Tracing misses some of what eager's kernels check.
+            shapes = [x.type for x in leaves(args) if isinstance(x, Value)]
+            raise InputError(f"{call.op} at {call.source} cannot take {shapes}") from error
         except Exception as error:
             raise InternalError(
                 f"the rule for {call.op} at {call.source} failed: {error}"

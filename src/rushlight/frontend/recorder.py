@@ -65,7 +65,7 @@ def meta_of(tensor: torch.Tensor, symbols: Symbols) -> Meta:
     return Meta(tensor.dtype, shape, strides, symbols.size(tensor.storage_offset()))
 
 
-def _key(tree: Any) -> Hashable:
+def _key(tree: Any) -> tuple[Any, ...]:
     """Tells apart what Python's equality does not, such as 1, 1.0 and True, or 0.0 and -0.0."""
     if isinstance(tree, list | tuple):
         return isinstance(tree, list), *map(_key, tree)
@@ -125,7 +125,7 @@ class Recorder:
 
 class _Recording(compat.TorchDispatchMode):
     def __init__(self, recorder: Recorder) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.recorder = recorder
         self.steps: list[Step] = []
         self.constants: list[tuple[Slot, torch.Tensor]] = []
@@ -140,12 +140,8 @@ class _Recording(compat.TorchDispatchMode):
 
     def describe(self, leaf: Any) -> Any:
         """A fake tensor or symbolic number as a recipe holds it."""
-        if isinstance(leaf, torch.SymInt):
-            return self.recorder.symbols.size(leaf)
-        if isinstance(leaf, torch.SymFloat | torch.SymBool):
-            return self.recorder.symbols.scalar(leaf)
         if not isinstance(leaf, torch.Tensor):
-            return leaf
+            return self.recorder.symbols.converted(leaf)
         if id(leaf) not in self._slots:
             value = compat.known_value(leaf)
             if value is None:

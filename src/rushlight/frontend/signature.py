@@ -55,8 +55,8 @@ def close_trace(
         storage, meta = alias.storage, alias.meta
         if alias in arguments:
             return Returned(False, arguments.index(alias))
-        if storage.input is not None:
-            return Returned(False, storage.input, meta)
+        if alias.argument is not None:
+            return Returned(False, alias.argument, meta)
         if sharers[storage] == 1 and dense_order(meta.shape, meta.strides) is not None:
             # Nothing can tell that this was a view, so the rest of its base need not exist.
             outputs.append((functionaliser.read(alias), replace(meta, offset=0)))

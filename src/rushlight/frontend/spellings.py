@@ -1,4 +1,4 @@
-"""Respells ATen calls as they are recorded, so that few kinds of view and one kind of write remain."""
+"""Respells ATen calls as they are recorded, leaving few kinds of view and one kind of write."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -44,6 +44,11 @@ def _batch_norm(
     return tuple(results)
 
 
+def _multiply_add(a: torch.Tensor, b: Any, c: torch.Tensor) -> torch.Tensor:
+    # Dynamo writes `addcmul_` and its like with this op, which exists only once it has done so.
+    return torch.addcmul(c, a, b) if isinstance(b, torch.Tensor) else torch.add(c, a, alpha=b)
+
+
 _SPELLINGS: dict[OpOverload, Callable[..., Any]] = {
     aten.split.Tensor: _split,
     aten.unsafe_split.Tensor: _split,
@@ -73,6 +78,8 @@ def respell(op: OpOverload, args: Sequence[Any]) -> Any:
     """Do what `op` does by calling other ops, or return NotImplemented if it stays as it is."""
     if op in _SPELLINGS:
         return _SPELLINGS[op](*args)
+    if op.name() == "prims::fma":
+        return _multiply_add(*args)
     written = written_positions(op)
     twin = pure_twin(op) if written and op is not aten.copy_.default else None
     if twin is None or torch.Tag.inplace_view in op.tags:

@@ -69,7 +69,12 @@ class Symbols:
     def number(self, size: Size) -> int | torch.SymInt:
         return size if isinstance(size, int) else self._numbers[size]
 
-    def scalar(self, number: torch.SymFloat | torch.SymBool) -> Scalar | float | bool:
+    def converted(self, number: Any) -> Any:
+        """A symbolic number as a size, a scalar or a constant. Anything else stays as it is."""
+        if isinstance(number, torch.SymInt):
+            return self.size(number)
+        if not isinstance(number, torch.SymFloat | torch.SymBool):
+            return number
         expression = compat.expression(number)
         if expression.free_symbols:
             return Scalar(expression, number)

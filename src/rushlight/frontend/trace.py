@@ -1,4 +1,4 @@
-"""The functional ATen trace: calls that neither alias nor mutate, over tensors that never change."""
+"""The functional ATen trace: calls that neither alias nor mutate their tensors."""
 
 from __future__ import annotations
 

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
-from rushlight.ir.graph import Primitive, require
+from rushlight.ir.graph import Primitive, equal, require
 from rushlight.ir.pointwise import widened
 from rushlight.ir.primitives import exact, require_axes, without
-from rushlight.ir.sizes import known_different
+from rushlight.ir.sizes import Size
 from rushlight.ir.types import Array, DType, TensorType
 
 
@@ -84,18 +85,20 @@ class Attention(Primitive):
         require(query.dtype == key.dtype == value.dtype and query.dtype.is_float, "bad dtypes")
         require(key.shape[:3] == value.shape[:3], "the key and the value differ")
         require(query.shape[::3] == key.shape[::3], "the query and the key differ")
-        require(not known_different(query.shape[1] % key.shape[1], 0), "heads do not divide")
         dtype, rows = query.dtype.compute, query.shape[:3]
         require(scale == TensorType(dtype, ()), "bad scale")
         require(bias in ([], [TensorType(dtype, (*rows, key.shape[2]))]), "bad bias")
         return TensorType(dtype, (*rows, value.shape[3])), TensorType(dtype, rows)
+
+    def preconditions(self, *operands: TensorType) -> Iterable[Size]:
+        return equal(operands[0].shape[1] % operands[1].shape[1], 0)
 
     def evaluate(self, *operands: Array) -> tuple[Array, ...]:
         query, key, value, scale, *bias = map(exact, operands)
         key, value = (x.repeat(query.shape[1] // x.shape[1], axis=1) for x in (key, value))
         scores = query @ key.swapaxes(2, 3) * scale
         if self.causal:
-            scores = np.where(np.tri(*scores.shape[2:], dtype=bool), scores, -np.inf)
+            scores = np.where(np.tri(scores.shape[2], scores.shape[3]) > 0, scores, -np.inf)
         scores = scores + sum(bias)
         peak = scores.max(3, keepdims=True, initial=-np.inf)
         peak = np.where(peak == -np.inf, 0, peak)

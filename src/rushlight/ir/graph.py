@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar
 
 from rushlight.errors import InternalError
-from rushlight.ir.sizes import Expr, Shape, Symbol
+from rushlight.ir.sizes import Expr, Shape, Size, Symbol, bounds, known_le
 from rushlight.ir.types import Array, DType, TensorType
 
 
@@ -42,12 +42,25 @@ class Primitive:
         """The reference semantics, once every size among the attributes is an int."""
         raise NotImplementedError
 
+    def preconditions(self, *operands: TensorType) -> Iterable[Size]:
+        """Sizes that must not be negative. Those that cannot be proved are checked at each call."""
+        return ()
+
     def attributes(self) -> dict[str, Any]:
         return {f.name: getattr(self, f.name) for f in fields(self) if f.repr}
 
 
 class IllegalError(InternalError):
     """A node or a graph breaks the rules of the IR."""
+
+
+class MisfitError(IllegalError):
+    """A precondition fails whatever the sizes are."""
+
+
+def equal(left: Size, right: Size) -> Shape:
+    """Two sizes' equality, as preconditions."""
+    return () if left == right else (left - right, right - left)
 
 
 def require(condition: bool, problem: str) -> None:
@@ -97,8 +110,10 @@ def result_types(op: Primitive, operands: Sequence[Value]) -> tuple[TensorType, 
     types = [operand.type for operand in operands]
     try:
         inferred = op.infer(*types)
+        if any(bounds(margin)[1] < 0 for margin in op.preconditions(*types)):
+            raise MisfitError("the sizes do not fit")
     except IllegalError as error:
-        raise IllegalError(f"{op} of {types}: {error}") from None
+        raise type(error)(f"{op} of {types}: {error}") from None
     return inferred if isinstance(inferred, tuple) else (inferred,)
 
 
@@ -161,6 +176,14 @@ class Graph:
     ) -> Graph:
         nodes = reachable([*(output.node for output in outputs), *effects], stop=lambda _: False)
         return Graph(tuple(symbols), tuple(inputs), tuple(nodes), tuple(outputs))
+
+    def preconditions(self) -> dict[Size, Node]:
+        """The sizes that a call must not make negative, each with a node that relies on it."""
+        found: dict[Size, Node] = {}
+        for node in self.nodes:
+            for margin in node.op.preconditions(*(operand.type for operand in node.operands)):
+                found.setdefault(margin, node)
+        return {margin: node for margin, node in found.items() if not known_le(0, margin)}
 
     def __str__(self) -> str:
         from rushlight.ir.text import graph_text

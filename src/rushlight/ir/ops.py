@@ -14,7 +14,7 @@ import numpy as np
 from rushlight.ir import primitives as p
 from rushlight.ir.graph import Value, apply, require
 from rushlight.ir.pointwise import Bitcast, Convert, Map, Select
-from rushlight.ir.sizes import Expr, Shape, Size, known_different, product
+from rushlight.ir.sizes import Expr, Shape, Size, product
 from rushlight.ir.types import Array, DType, Number
 
 Operand: TypeAlias = Value | Number | Expr
@@ -62,15 +62,18 @@ def reshape(x: Value, shape: Sequence[Size]) -> Value:
     return x if x.shape == tuple(shape) else apply(p.Reshape(tuple(shape)), x)
 
 
+def respell(x: Value, shape: Sequence[Size]) -> Value:
+    """`x`, whose sizes must equal these when the graph runs."""
+    return x if x.shape == tuple(shape) else apply(p.Respell(tuple(shape)), x)
+
+
 def broadcast(x: Value, shape: Sequence[Size]) -> Value:
-    """Sizes other than 1 must equal those of `shape`, if only thanks to a guard."""
+    """Sizes other than 1 must equal those of `shape` when the graph runs."""
     if x.shape == tuple(shape):
         return x
     require(x.rank <= len(shape), f"cannot broadcast {x.type} to {shape}")
-    pairs = list(zip(x.shape, shape[len(shape) - x.rank :], strict=True))
-    clash = any(have != 1 and known_different(have, want) for have, want in pairs)
-    require(not clash, f"cannot broadcast {x.type} to {shape}")
-    x = reshape(x, [1 if have == 1 else want for have, want in pairs])
+    pairs = zip(x.shape, shape[len(shape) - x.rank :], strict=True)
+    x = respell(x, [1 if have == 1 else want for have, want in pairs])
     return x if x.shape == tuple(shape) else apply(p.Broadcast(tuple(shape)), x)
 
 
@@ -148,7 +151,7 @@ def pad(x: Value, before: Sequence[Size], after: Sequence[Size], fill: Operand =
 def concat(pieces: Sequence[Value], axis: int) -> Value:
     first, axis = pieces[0], axis_of(axis, pieces[0].rank)
     kept = [x for x in pieces if x.shape[axis] != 0] or [first]
-    kept = [reshape(x, replaced(first.shape, axis, x.shape[axis])) for x in kept]
+    kept = [respell(x, replaced(first.shape, axis, x.shape[axis])) for x in kept]
     return kept[0] if len(kept) == 1 else apply(p.Concat(axis), *kept)
 
 
@@ -190,7 +193,7 @@ def bitcast(x: Value, dtype: DType) -> Value:
 
 
 def _aligned(operands: Sequence[Operand], *others: Value) -> list[Value]:
-    """`others` and `operands` in one shape. Numbers take the dtype of the values among `operands`."""
+    """All in one shape, `others` first. Numbers take the dtype of the values among `operands`."""
     dtype = next(x.dtype for x in operands if isinstance(x, Value))
     values = [*others, *(x if isinstance(x, Value) else as_value(x, dtype) for x in operands)]
     shape = common_shape(values)

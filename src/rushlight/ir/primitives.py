@@ -6,15 +6,15 @@ result to its dtype, so `evaluate` may work in a wider one.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, TypeAlias, cast
 
 import numpy as np
 
-from rushlight.ir.graph import Primitive, require
+from rushlight.ir.graph import Primitive, equal, require
 from rushlight.ir.pointwise import FUNCTIONS, widened
-from rushlight.ir.sizes import Shape, Size, known_different, known_le, total
+from rushlight.ir.sizes import Shape, Size, minimum, product, total
 from rushlight.ir.types import Array, DType, Number, TensorType
 
 Combiner: TypeAlias = Literal["add", "mul", "min", "max", "and", "or"]
@@ -135,18 +135,37 @@ class Broadcast(Movement):
 
 @dataclass(frozen=True)
 class Reshape(Movement):
-    """The same elements in row-major order. The counts may be equal only thanks to a guard."""
+    """The same elements in row-major order."""
 
     shape: Shape
 
     def infer(self, *operands: TensorType) -> TensorType:
         (x,) = operands
-        result = TensorType(x.dtype, self.shape)
-        require(not known_different(x.count, result.count), "the element counts differ")
-        return result
+        return TensorType(x.dtype, self.shape)
+
+    def preconditions(self, *operands: TensorType) -> Iterable[Size]:
+        return equal(operands[0].count, product(self.shape))
 
     def evaluate(self, *operands: Array) -> Array:
         return operands[0].reshape(ints(self.shape))
+
+
+@dataclass(frozen=True)
+class Respell(Movement):
+    """The operand itself, with sizes that equal its own but are written differently."""
+
+    shape: Shape
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        (x,) = operands
+        require(x.rank == len(self.shape), "the ranks differ")
+        return TensorType(x.dtype, self.shape)
+
+    def preconditions(self, *operands: TensorType) -> Iterable[Size]:
+        return (m for pair in zip(operands[0].shape, self.shape, strict=True) for m in equal(*pair))
+
+    def evaluate(self, *operands: Array) -> Array:
+        return operands[0]
 
 
 @dataclass(frozen=True)
@@ -164,12 +183,12 @@ class Transpose(Movement):
         return operands[0].transpose(self.order)
 
 
-def _require_region(whole: Shape, starts: Shape, steps: Shape, shape: Shape) -> None:
+def _region_fits(whole: Shape, starts: Shape, steps: Shape, shape: Shape) -> Iterator[Size]:
     require(len(whole) == len(starts) == len(steps) == len(shape), "the ranks differ")
     for size, start, step, count in zip(whole, starts, steps, shape, strict=True):
-        outside = known_le(start, -1) or known_le(size, start + (count - 1) * step)
-        require(not known_le(step, 0), "a step is not positive")
-        require(not (outside and known_le(1, count)), "the region is out of bounds")
+        if (start, step, count) != (0, 1, size):
+            room = size - 1 - start - (count - 1) * step
+            yield from (count, step - 1, start * minimum(count, 1), room * minimum(count, 1))
 
 
 def _region(starts: Shape, steps: Shape, shape: Shape) -> tuple[slice, ...]:
@@ -187,8 +206,10 @@ class Slice(Movement):
 
     def infer(self, *operands: TensorType) -> TensorType:
         (x,) = operands
-        _require_region(x.shape, self.starts, self.steps, self.shape)
         return TensorType(x.dtype, self.shape)
+
+    def preconditions(self, *operands: TensorType) -> Iterable[Size]:
+        return _region_fits(operands[0].shape, self.starts, self.steps, self.shape)
 
     def evaluate(self, *operands: Array) -> Array:
         return operands[0][_region(self.starts, self.steps, self.shape)]
@@ -209,7 +230,7 @@ class Reverse(Movement):
 
 @dataclass(frozen=True)
 class Pad(Movement):
-    """`(x, fill)`: surrounds `x` with a value of rank 0. No amount is negative."""
+    """`(x, fill)`: surrounds `x` with a value of rank 0."""
 
     before: Shape
     after: Shape
@@ -218,13 +239,17 @@ class Pad(Movement):
         x, fill = operands
         require(fill == TensorType(x.dtype, ()), "the fill is not a scalar of the same dtype")
         require(len(self.before) == len(self.after) == x.rank, "the ranks differ")
-        require(not any(known_le(n, -1) for n in self.before + self.after), "a negative amount")
         sizes = zip(self.before, x.shape, self.after, strict=True)
         return TensorType(x.dtype, tuple(map(total, sizes)))
 
+    def preconditions(self, *operands: TensorType) -> Iterable[Size]:
+        return self.before + self.after
+
     def evaluate(self, *operands: Array) -> Array:
         x, fill = operands
-        result = np.full(tuple(np.add(self.before, self.after, dtype=int) + x.shape), fill, x.dtype)
+        result = np.full(
+            ints([*map(total, zip(self.before, x.shape, self.after, strict=True))]), fill, x.dtype
+        )
         result[_region(self.before, (1,) * x.ndim, x.shape)] = x
         return result
 
@@ -259,8 +284,10 @@ class UpdateSlice(Movement):
     def infer(self, *operands: TensorType) -> TensorType:
         x, update = operands
         require(x.dtype == update.dtype, "the dtypes differ")
-        _require_region(x.shape, self.starts, self.steps, update.shape)
         return x
+
+    def preconditions(self, *operands: TensorType) -> Iterable[Size]:
+        return _region_fits(operands[0].shape, self.starts, self.steps, operands[1].shape)
 
     def evaluate(self, *operands: Array) -> Array:
         result, update = operands[0].copy(), operands[1]
@@ -386,6 +413,10 @@ class Windowed(Primitive):
             for size, width, step, dilation, before, after in zip(*columns, strict=True)
         )
 
+    def _fits(self, sizes: Shape, window: Shape) -> Shape:
+        steps = (step - 1 for step in self.strides + self.dilations)
+        return (*steps, *self.before, *self.after, *self.positions(sizes, window))
+
     def _taps(self, x: Array, window: Shape, fill: Number) -> Iterator[tuple[Any, Array]]:
         """For each offset within the window, the element there in every place that it takes."""
         leading = x.ndim - len(window)
@@ -394,7 +425,7 @@ class Windowed(Primitive):
         padded = np.pad(x, amounts, constant_values=fill)
         for tap in np.ndindex(ints(window)):
             starts = tuple(k * dilation for k, dilation in zip(tap, self.dilations, strict=True))
-            yield tap, padded[(..., *_region(starts, self.strides, counts))]
+            yield tap, padded[(slice(None),) * leading + _region(starts, self.strides, counts)]
 
 
 @dataclass(frozen=True)
@@ -409,6 +440,9 @@ class ReduceWindow(Windowed):
         _require_combiner(self.combiner, x.dtype)
         split = x.rank - len(self.window)
         return TensorType(x.dtype, x.shape[:split] + self.positions(x.shape[split:], self.window))
+
+    def preconditions(self, *operands: TensorType) -> Iterable[Size]:
+        return self._fits(operands[0].shape[-len(self.window) :], self.window)
 
     def evaluate(self, *operands: Array) -> Array:
         x = exact(operands[0])
@@ -450,9 +484,13 @@ class Convolution(Windowed):
     def infer(self, *operands: TensorType) -> TensorType:
         x, weight = operands
         require(x.rank == weight.rank > 2, "the ranks differ, or are below 3")
-        require(not known_different(x.shape[1], weight.shape[1] * self.groups), "channels differ")
         space = self.positions(x.shape[2:], weight.shape[2:])
         return TensorType(_contraction_dtype(x, weight), (x.shape[0], weight.shape[0], *space))
+
+    def preconditions(self, *operands: TensorType) -> Iterable[Size]:
+        (_, channels, *space), (features, per_group, *window) = (x.shape for x in operands)
+        yield from equal(channels, per_group * self.groups) + equal(features % self.groups, 0)
+        yield from self._fits(tuple(space), tuple(window))
 
     def evaluate(self, *operands: Array) -> Array:
         x, weight = map(exact, operands)

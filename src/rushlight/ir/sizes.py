@@ -478,8 +478,8 @@ def _modulo(size: Size, divisor: Size) -> Size:
         return factor * (multiple % smaller) + remainder
     for atoms, coefficient in terms(rest):
         # c*(x % m) and c*x differ by a multiple of c*m.
-        if len(atoms) == 1 and isinstance(inner := atoms[0], Mod):
-            if divide_exactly(coefficient * inner.right, divisor) is not None:
+        match atoms:
+            case [Mod() as inner] if divide_exactly(coefficient * inner.right, divisor) is not None:
                 return (rest + coefficient * (inner.left - inner)) % divisor
     return Mod(rest, divisor)
 

@@ -31,9 +31,10 @@ def in_memory_order(axes: Axes, offset: Size) -> Axes:
 def _widest_order(axes: Axes, expression: Expression) -> Axes:
     """The axes in the memory order of the first operand that has a stride along them all."""
     for read in reads([expression]):
-        if isinstance(read, Indexed):
-            if all(sizes.stride(read.offset, axis) not in (None, 0) for axis in axes):
-                return in_memory_order(axes, read.offset)
+        if isinstance(read, Indexed) and all(
+            sizes.stride(read.offset, axis) not in (None, 0) for axis in axes
+        ):
+            return in_memory_order(axes, read.offset)
     return axes
 
 

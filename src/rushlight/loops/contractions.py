@@ -32,7 +32,7 @@ def matmul(nests: NestBuilder, result: Value) -> None:
     inner, (k,) = axes_over(left.shape[-1:], "r")
     *batch, m, n = index
     write = nests.allocate(result).at(index)
-    sides = [(left, (*batch, m, k), m), (right, (*batch, k, n), n)]
+    sides = [(right, (*batch, k, n), n), (left, (*batch, m, k), m)]
     if not (isinstance(m, Axis) and isinstance(n, Axis) and inner and result.dtype.is_float):
         factors = (nests.elements.read(x, at) for x, at, _ in sides)
         return _sum_of_products(nests, write, axes, inner, *factors)
@@ -44,7 +44,7 @@ def matmul(nests: NestBuilder, result: Value) -> None:
         step = run_stride(element, inner) if isinstance(element, Load) else None
         return step == 1, step is not None, sizes.hint(row.extent)
 
-    (x, at, row), (y, other_at, column) = sorted(reversed(sides), key=merit, reverse=True)
+    (x, at, row), (y, other_at, column) = sorted(sides, key=merit, reverse=True)
     assert isinstance(row, Axis) and isinstance(column, Axis)
     strided = nests.strided(x, at, (row,), inner)
     other = converted(nests.elements.read(y, other_at), result.dtype)

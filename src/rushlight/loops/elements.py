@@ -170,6 +170,8 @@ class Elements:
                 return self.read(x, [0 if size == 1 else i for i, size in pairs])
             case p.Reshape():
                 return self.read(x, reshaped_index(index, value.shape, x.shape))
+            case p.Respell():
+                return self.read(x, index)
             case p.Transpose(order):
                 return self.read(x, [index[axis] for axis in ops.inverse(order)])
             case p.Slice(starts, steps):

@@ -41,7 +41,7 @@ def _computes(node: Node) -> bool:
 
 
 def _repeats(node: Node, position: int) -> bool:
-    """Whether a node reads the elements of an operand more than once each, or needs it in memory."""
+    """Whether a node reads an operand's elements more than once each, or needs it in memory."""
     operand = node.operands[position]
     match node.op:
         case p.Broadcast():

@@ -58,7 +58,7 @@ def lower(graph: Graph, layout: Layout) -> LoopProgram:
             nests.stored(node.results[0])
 
     for value, buffer in fresh:
-        nests.source = value.node and value.node.source
+        nests.source = value.node.source if value.node else None
         if nests.elements.buffers.get(value) is not buffer:
             nests.copy(value, buffer)
     updates = zip(graph.outputs[len(fresh) :], layout.mutated, strict=True)
@@ -76,7 +76,7 @@ def _write_back(nests: NestBuilder, updates: list[tuple[Value, Buffer]]) -> None
     """Overwrite the mutated inputs, once nothing needs their old contents."""
     targets, ready = {target for _, target in updates}, []
     for value, target in updates:
-        nests.source = value.node and value.node.source
+        nests.source = value.node.source if value.node else None
         axes, index = axes_over(value.shape, "i")
         element, write = nests.elements.read(value, index), target.at(index)
         own_element = Indexed(target, write.index, write.offset)

@@ -48,10 +48,13 @@ def _share_across_copies(
                 owner[target] = root
                 uses[root] += uses[target]
             continue
-        # An argument can hold the value from the start, if its old contents are dead by then.
-        start = min(uses[root])
-        starts_as_target = copies.get(start, (None,))[0] is target
-        if not any(start + starts_as_target <= use != time for use in uses[target] if use <= time):
+        # An argument can hold the value from the start, if it has no other use for its memory
+        # meanwhile: its old contents are dead, and it is not changed while the value lives.
+        start, end = min(uses[root]), max(uses[root])
+        starts_as_target = start in copies and copies[start][0] is target
+        read_early = any(start + starts_as_target <= use < time for use in uses[target])
+        later = (program.steps[use] for use in uses[target] if time < use <= end)
+        if not read_early and not any(target in step.written for step in later):
             for buffer in [b for b in owner if owner[b] is root]:
                 owner[buffer] = target
     return owner

@@ -5,6 +5,7 @@ The choice looks at the strides of indexed dependences alone.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
@@ -26,7 +27,7 @@ from rushlight.loops.nests import (
 _TYPICAL_LANES = 8
 _SHORTEST_SPLIT = 16
 _NEAR, _TURNED, _SCATTERED = 2, 3, 10
-"""What reading a vector costs, in contiguous reads: with shuffles, as part of a tile, by element."""
+"""What reading a vector costs, in contiguous reads: with shuffles, in a tile, by element."""
 
 
 def tile(program: LoopProgram) -> LoopProgram:
@@ -104,7 +105,7 @@ def _merged(kernel: Kernel) -> Kernel:
     runs = (anchor.columns,) if isinstance(anchor, Contraction) else (kernel.rows, kernel.columns)
     found = _all_sizes(kernel.nests)
     for run in runs:
-        for outer, inner in zip(run, run[1:], strict=False):
+        for outer, inner in itertools.pairwise(run):
             steps = [(sizes.stride(size, outer), sizes.stride(size, inner)) for size in found]
             if all(b is not None and a == b * inner.extent for a, b in steps):
                 both = Axis(outer.name, outer.extent * inner.extent)
@@ -145,7 +146,7 @@ def best_tiling(
     def cost(tiling: Tiling) -> float:
         assert tiling.vector is not None
         vector, across = tiling.vector, tiling.across
-        total = 1 + sum(1 if _cost(store, vector) == 1 else _SCATTERED + 2 for store in stores)
+        total = 1.0 + sum(1 if _cost(store, vector) == 1 else _SCATTERED + 2 for store in stores)
         for load in loads:
             turned = (
                 _SCATTERED if across is None else _cost(load, across) + _TURNED / _fullness(across)

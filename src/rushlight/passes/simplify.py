@@ -105,11 +105,13 @@ def _movement(node: Node) -> Value | None:
     match node.op, x.op:
         case (p.Reshape(shape), p.Reshape()):
             return ops.reshape(x.operands[0], shape)
+        case (p.Respell(shape), p.Respell()):
+            return ops.respell(x.operands[0], shape)
         case (p.Broadcast(shape), p.Broadcast()):
             return ops.broadcast(x.operands[0], shape)
         case (p.Transpose(outer), p.Transpose(inner)):
             return ops.transpose(x.operands[0], [inner[axis] for axis in outer])
-        case (p.Reshape() | p.Transpose() | p.Slice() | p.Reverse(), p.Broadcast()):
+        case (p.Reshape() | p.Respell() | p.Transpose() | p.Slice() | p.Reverse(), p.Broadcast()):
             if x.operands[0].rank == 0:
                 return ops.broadcast(x.operands[0], result.shape)
         case (p.Reshape(shape), p.Constant()) if x.rank == 0:

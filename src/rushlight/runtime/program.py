@@ -27,4 +27,4 @@ def array_at(address: int, type: TensorType, strides: Shape, sizes: Mapping[Symb
     steps = [evaluate(step, sizes) * type.dtype.bytes for step in strides]
     span = sum((size - 1) * step for size, step in zip(shape, steps, strict=True))
     memory = (ctypes.c_byte * (span + type.dtype.bytes)).from_address(address)
-    return np.ndarray(shape, type.dtype.numpy, memory, strides=steps)
+    return np.ndarray(shape, type.dtype.numpy, memoryview(memory), strides=steps)

@@ -111,3 +111,27 @@ def test_blending_bytes_is_refused(target):
     compiled = Compiled(lambda x: F.interpolate(x, (5, 7), mode="bilinear"), target)
     with pytest.raises(UnsupportedError, match="upsample_bilinear2d"):
         compiled(torch.zeros(2, 3, 4, 4, dtype=torch.uint8))
+
+
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "bilinear", "bicubic"])
+def test_gradients_when_the_factor_and_the_sizes_disagree(mode):
+    def function(x):
+        return (F.interpolate(x, scale_factor=(1.15, 2.0), mode=mode),)
+
+    check_gradients(function, randn((2, 3, 4, 5)), randn((3, 2, 6, 7)))
+
+
+@pytest.mark.parametrize(
+    ("mode", "rank"), [("linear", 1), ("trilinear", 3), ("nearest", 1), ("nearest-exact", 3)]
+)
+def test_gradients_in_other_ranks(mode, rank):
+    calls = [randn((2, 3, *space[:rank])) for space in [(4, 5, 3), (6, 3, 4)]]
+    check_gradients(lambda x: (F.interpolate(x, scale_factor=1.5, mode=mode),), *calls)
+
+
+def test_under_autocast(target):
+    def function(x):
+        with torch.autocast("cpu"):
+            return F.interpolate(x, scale_factor=(1.15, 2.0))
+
+    check(function, randn((2, 3, 4, 5)), randn((3, 2, 6, 7)), target=target)

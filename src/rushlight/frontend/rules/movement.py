@@ -47,24 +47,30 @@ def _from_front(position: Size, size: Size) -> Size:
     return position + size * sizes.clamp(-position, 0, 1)
 
 
-def _slice_start(start: Size | None, size: Size) -> Size:
-    if start is None or (isinstance(start, int) and start <= -_NO_END):
-        return 0
-    return sizes.clamp(_from_front(start, size), 0, size)
+def _slice_bound(bound: Size | None, size: Size, omitted: Size) -> Size:
+    if bound is None:
+        return omitted
+    if isinstance(bound, int) and abs(bound) >= _NO_END:
+        return size if bound > 0 else 0
+    return sizes.clamp(_from_front(bound, size), 0, size)
 
 
 @rule(aten.slice.Tensor)
 def slice_(
     x: Value, dim: int, start: Size | None, _end: Any, step: Size, *, out: TensorType
 ) -> Value:
-    return ops.slice_axis(x, dim, _slice_start(start, x.shape[dim]), out.shape[dim], step)
+    return ops.slice_axis(x, dim, _slice_bound(start, x.shape[dim], 0), out.shape[dim], step)
 
 
 @rule(aten.slice_scatter)
 def slice_scatter(
-    x: Value, new: Value, dim: int, start: Size | None, _end: Any, step: Size
+    x: Value, new: Value, dim: int, start: Size | None, end: Size | None, step: Size
 ) -> Value:
-    start = _slice_start(start, x.shape[dim])
+    size = x.shape[dim]
+    start, end = _slice_bound(start, size, 0), _slice_bound(end, size, size)
+    count = sizes.ceil_divide(sizes.maximum(end - start, 0), step)
+    # Tracing does not check the size of `new`. There and back, this leaves just a precondition.
+    new = ops.respell(ops.respell(new, ops.replaced(x.shape, dim, count)), new.shape)
     return ops.update_axis(x, ops.convert(new, x.dtype), dim, start, step)
 
 

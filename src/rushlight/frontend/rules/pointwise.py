@@ -47,9 +47,6 @@ _TABLE: dict[Any, Callable[..., Value]] = {
     aten.minimum: ops.minimum,
     aten.clamp_min: ops.maximum,
     aten.clamp_max: ops.minimum,
-    aten.bitwise_and: ops.and_,
-    aten.bitwise_or: ops.or_,
-    aten.bitwise_xor: ops.xor,
     aten.bitwise_left_shift: _primitive("shift_left"),
     aten.bitwise_right_shift: _primitive("shift_right"),
     aten.__lshift__: _primitive("shift_left"),
@@ -61,6 +58,15 @@ _TABLE: dict[Any, Callable[..., Value]] = {
 }
 for _op, _function in _TABLE.items():
     elementwise(_op, _function)
+
+
+def _bitwise(op: OpOverloadPacket, function: Callable[[Operand, Operand], Value]) -> None:
+    rule(op)(lambda a, b, *, out: function(ops.as_value(a, out.dtype), ops.as_value(b, out.dtype)))
+
+
+_bitwise(aten.bitwise_and, ops.and_)
+_bitwise(aten.bitwise_or, ops.or_)
+_bitwise(aten.bitwise_xor, ops.xor)
 
 
 def _scaled(x: Operand, alpha: Operand, dtype: DType) -> Value:

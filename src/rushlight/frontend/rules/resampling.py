@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from rushlight.frontend.rules.registry import aten, rule
-from rushlight.frontend.rules.windows import along, take
+from rushlight.frontend.rules.windows import along, take, untake
 from rushlight.ir import ops, sizes
 from rushlight.ir.graph import Value
 from rushlight.ir.ops import add, mul, sub
@@ -64,7 +64,9 @@ class _Axis:
         return ops.convert(whole, DType.i64), ops.minimum(sub(centres, whole), 1)
 
 
-def _axes(x: Value, out: TensorType, factors: Sequence[Any], dtype: DType) -> dict[int, _Axis]:
+def _axes(
+    x: Value | TensorType, out: Value | TensorType, factors: Sequence[Any], dtype: DType
+) -> dict[int, _Axis]:
     """Innermost first. `factors` is one list or None, or else one number or None for each axis."""
     if isinstance(factors[0], list | tuple):
         factors = factors[0]
@@ -146,8 +148,21 @@ def _overloads(names: Sequence[str]) -> list[Any]:
     return [getattr(getattr(aten, name), form) for name in names for form in ("default", "vec")]
 
 
+def _backwards(names: Sequence[str]) -> list[Any]:
+    return [getattr(aten, f"{name}_backward").default for name in names]
+
+
 def _picking(name: str, pick: Callable[[_Axis, Value], Value]) -> None:
-    @rule(*_overloads([f"{name}{rank}d" for rank in (1, 2, 3)]))
+    names = [f"{name}{rank}d" for rank in (1, 2, 3)]
+
+    @rule(*_backwards(names))
+    def gradient(grad: Value, _size: Any, _shape: Any, *factors: Any, out: TensorType) -> Value:
+        grad, by_pixel = ops.widen(grad), ops.as_value(True, DType.bool)
+        for k, axis in _axes(out, grad, factors, DType.f32).items():
+            grad = untake(grad, k, pick(axis, by_pixel), axis.size)
+        return ops.convert(grad, out.dtype)
+
+    @rule(*_overloads(names))
     def resample(
         x: Value, _size: Any, *factors: Any, out: TensorType, channels_last: bool
     ) -> Value:
@@ -164,6 +179,16 @@ def _coordinate_dtype(x: Value) -> DType:
 
 
 def _blending(names: Sequence[str], taps: Callable[[_Axis, bool], Taps]) -> None:
+    @rule(*_backwards(names))
+    def gradient(
+        grad: Value, _size: Any, _shape: Any, align_corners: bool, *factors: Any, out: TensorType
+    ) -> Value:
+        grad = ops.widen(grad)
+        for k, axis in _axes(out, grad, factors, grad.dtype).items():
+            shares = [(mul(grad, along(w, k)), at) for at, w in taps(axis, align_corners)]
+            grad = functools.reduce(add, (untake(share, k, at, axis.size) for share, at in shares))
+        return ops.convert(grad, out.dtype)
+
     @rule(*_overloads(names))
     def resample(x: Value, _size: Any, align_corners: bool, *factors: Any, out: TensorType) -> Any:
         if not x.dtype.is_float:

@@ -52,7 +52,8 @@ class Region:
     indices: Indices
     base: Register
     element: Type
-    unchanging: bool = False
+    unchanging: bool
+    masks_natively: bool
 
     def pointer(self, offset: Size) -> Register:
         pointer = self.base
@@ -78,7 +79,7 @@ class Region:
         if not self.indices.varying(offset):
             return b.load(self.element, self.pointer(offset), self.unchanging)
         if (start := self._start(offset, lanes)) is not None:
-            return self._load_run(start, lanes.width, lanes.full_mask(b))
+            return self._load_run(start, lanes)
         offsets = self._lane_offsets(offset, lanes)
         if offsets and (windows := _windows(offsets, 4 * lanes.width)):
             return self._load_windows(windows, lanes)
@@ -87,13 +88,32 @@ class Region:
             return b.from_lanes(scalars + scalars[-1:] * (lanes.width - lanes.used))
         return self.gather(self.pointer(offset), lanes)
 
-    def _load_run(self, start: Register, width: int, mask: Register | None) -> Register:
-        b, type = self.indices.builder, self.element.times(width)
+    def _load_run(self, start: Register, lanes: Lanes) -> Register:
+        b, type = self.indices.builder, self.element.times(lanes.width)
+        mask = lanes.full_mask(b)
         if mask is None:
             return b.load(type, start, self.unchanging)
-        name = f"llvm.masked.load.{type.mangled}.p0"
-        text = b.invocation(name, type, start, mask, b.constant(type, 0))
+        if lanes.mask is None and not self.masks_natively:
+            run = b.load(self.element.times(lanes.used), start, self.unchanging)
+            picks = [min(k, lanes.used - 1) for k in range(lanes.width)]
+            return b.shuffle(run, run, picks) if lanes.used > 1 else run.spread(lanes.width)
+        text = self._masked("load", type, start, mask, b.constant(type, 0))
         return b.read(type, text, [start, mask], self.unchanging)
+
+    def _masked(self, access: str, result: Type, *arguments: Register) -> str:
+        """The text of a masked access. Where LLVM would branch on each lane, that is slow to
+        compile, so all such accesses share one function."""
+        b, vector = self.indices.builder, self.element.times(max(a.type.lanes for a in arguments))
+        intrinsic = f"llvm.masked.{access}.{vector.mangled}.p0"
+        if self.masks_natively:
+            return b.invocation(intrinsic, result, *arguments)
+        name = intrinsic.removeprefix("llvm.")
+        if name not in b.module.definitions:
+            shared = b.module.function(name, result, *(argument.type for argument in arguments))
+            shared.invocation(intrinsic, result, *shared.parameters)
+            returned = shared.call(shared.symbol(intrinsic), result, *shared.parameters)
+            shared.finish(None if result == VOID else returned)
+        return b.invocation(name, result, *arguments)
 
     def _load_windows(self, windows: dict[Size, dict[int, int]], lanes: Lanes) -> Register:
         """Read short runs of memory, and shuffle their elements into place."""
@@ -102,10 +122,8 @@ class Region:
             span = max(places.values()) + 1
             width = max(1 << (span - 1).bit_length(), 2)
             # Between two elements of a buffer all is readable, but a mask may hide either end.
-            mask = Lanes(width, span).full_mask(b)
-            if lanes.mask is not None:
-                mask = _wanted(b, lanes.mask, places, width)
-            run = self._load_run(self.pointer(start), width, mask)
+            mask = None if lanes.mask is None else _wanted(b, lanes.mask, places, width)
+            run = self._load_run(self.pointer(start), Lanes(width, span, mask))
             placed = b.shuffle(run, run, [places.get(k, 0) for k in range(lanes.width)])
             picks = [k + lanes.width * (k in places) for k in range(lanes.width)]
             result = placed if result is None else b.shuffle(result, placed, picks)
@@ -136,9 +154,7 @@ class Region:
         if start is not None and lanes.mask is None:
             b.store(value if mask is None else b.shuffle(value, value, range(lanes.used)), start)
         elif start is not None and mask is not None:
-            b.do(
-                b.invocation(f"llvm.masked.store.{value.type.mangled}.p0", VOID, value, start, mask)
-            )
+            b.do(self._masked("store", VOID, value, start, mask))
         elif lanes.mask is None and (offsets := self._lane_offsets(offset, lanes)):
             for k, at in enumerate(offsets):
                 b.store(b.lane(value, k), self.pointer(at))

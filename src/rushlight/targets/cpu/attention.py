@@ -171,7 +171,7 @@ class _Attention:
         )
 
     def _softmax(self, point: Point, queries: Span, keys: Span) -> None:
-        """Turn a block of scores into weights, and shrink the earlier ones if the peak has risen."""
+        """Turn a block of scores into weights, and shrink the earlier ones if the peak rose."""
         b, nest, indices = self.builder, self.nest, self.indices
         scale = self.evaluate(nest.scale, point.moved({}))
         for column, at in self._columns(queries):

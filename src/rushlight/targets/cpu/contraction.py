@@ -68,7 +68,7 @@ class _Blocking:
         most_units = max(_MOST_COLUMNS // max(sizes.hint(count(rest)) * unit, 1), 1)
         column_blocks = sizes.ceil_divide(units, most_units)
 
-        # Threads that share a block of columns each pack it, and those that share rows each read them.
+        # Threads that share columns each pack them, and those that share rows each read them.
         images, rows = count(batch), nest.row.extent
         wanted = sizes.ceil_divide(threads, sizes.maximum(images, 1))
         all_columns = sizes.hint(count(columns) * images)

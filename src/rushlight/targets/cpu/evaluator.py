@@ -8,10 +8,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from rushlight.ir import sizes
-from rushlight.ir.sizes import Axis, Size, Symbol
+from rushlight.ir.sizes import Axis, Size
 from rushlight.ir.types import DType
 from rushlight.loops import expressions as e
-from rushlight.loops.dependences import symbols_of
 from rushlight.loops.expressions import Buffer, Expression, Load
 from rushlight.targets.cpu import arithmetic
 from rushlight.targets.cpu.access import Lanes, Region
@@ -52,7 +51,9 @@ class Evaluator:
         self._scratch = scratch
 
     def attach(self, buffer: Buffer, base: Register, unchanging: bool = False) -> None:
-        self.regions[buffer] = Region(self.indices, base, memory_type(buffer.dtype), unchanging)
+        element = memory_type(buffer.dtype)
+        masks_natively = element.bits >= self.machine.narrowest_masked
+        self.regions[buffer] = Region(self.indices, base, element, unchanging, masks_natively)
 
     def scratch(self, dtype: DType, count: Size) -> Buffer:
         """A flat buffer that is the calling thread's own. `count` depends on no loop."""
@@ -116,8 +117,7 @@ class Evaluator:
         return point.moved(bound)
 
     def _varies(self, node: Expression, point: Point) -> bool:
-        moving: set[Symbol] = {a for a, at in point.axes.items() if self.indices.varying(at)}
-        return not moving.isdisjoint(symbols_of(node))
+        return any(self.indices.varying(point.at(s)) for n in e.walk([node]) for s in n.sizes)
 
     def _guard(self, node: e.Guard, point: Point) -> Register:
         b, margins = self.builder, e.undecided(map(point.at, node.margins))
@@ -136,9 +136,9 @@ class Evaluator:
                 return self(branch, point)
             lanes = point.lanes.only(chosen) if chosen.type.lanes > 1 else point.lanes
             inner = replace(point, lanes=lanes, known=dict(point.known))
-            if lanes is not point.lanes and isinstance(branch, Load):
-                if self.indices.varying(point.at(branch.offset)):
-                    return self(branch, inner)  # A masked load is safe with no lane active.
+            masked = lanes is not point.lanes and isinstance(branch, Load)
+            if masked and self._varies(branch, point):
+                return self(branch, inner)  # A masked load is safe with no lane active.
             active = chosen if lanes is point.lanes else lanes.full_mask(b)
             assert active is not None
             result = b.variable(type, 0)

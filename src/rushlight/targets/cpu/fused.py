@@ -10,7 +10,7 @@ from rushlight.ir.primitives import identity
 from rushlight.ir.sizes import Size
 from rushlight.ir.types import DType
 from rushlight.loops import expressions as e
-from rushlight.loops.dependences import dependences
+from rushlight.loops.dependences import Indexed, dependences
 from rushlight.loops.nests import (
     Computation,
     Elementwise,
@@ -69,13 +69,17 @@ def _work_per_point(kernel: Kernel) -> int:
 
 def _width(evaluate: Evaluator, kernel: Kernel) -> int:
     lanes, vector = evaluate.machine.lanes(), kernel.tiling.vector
-    if kernel.columns and vector in kernel.rows and kernel.tiling.across is None:
-        # Each step down a column should use whole cache lines, and keep several sums going.
-        assert vector is not None
-        return next(
-            lanes * n for n in (4, 2, 1) if lanes * n <= max(sizes.hint(vector.extent), lanes)
-        )
-    return lanes
+    if not kernel.columns or vector is None or vector in kernel.columns:
+        return lanes
+    # Each step down a column should use whole cache lines, and keep several sums going.
+    contiguous = all(
+        isinstance(d, Indexed)
+        and vector not in d.jumps
+        and sizes.stride(d.offset, vector) in (0, 1)
+        for d in dependences(kernel)
+    )
+    most = sizes.hint(vector.extent) if contiguous else 0
+    return next((lanes * n for n in (4, 2) if lanes * n <= most), lanes)
 
 
 def fused_kernel(evaluate: Evaluator, kernel: Kernel, tasks: Tasks) -> None:

@@ -13,10 +13,11 @@ from rushlight.ir.sizes import Axis, FloorDiv, Max, Min, Operation, Size, Symbol
 from rushlight.targets.cpu.llvm import I32, I64, Builder, Register
 
 THREADS = Symbol("threads", 1, 1 << 16, 8)
+_LANE = "lane"
 
 
 def lane_axis(lanes: int) -> Axis:
-    return Axis("lane", lanes)
+    return Axis(_LANE, lanes)
 
 
 class Indices:
@@ -55,7 +56,7 @@ class Indices:
     def _symbol(self, symbol: Symbol) -> Register:
         if symbol in self._bound:
             return self._bound[symbol]
-        if isinstance(symbol, Axis) and symbol.name == "lane":
+        if isinstance(symbol, Axis) and symbol.name == _LANE:
             assert isinstance(symbol.extent, int)
             return self.builder.vector(I64, range(symbol.extent))
         return self._fetch(symbol)
@@ -63,7 +64,9 @@ class Indices:
     def varying(self, size: Size) -> set[Symbol]:
         """The symbols in a size that differ from lane to lane."""
         return {
-            s for s in sizes.symbols(size) if isinstance(s, Axis) and self._symbol(s).type.lanes > 1
+            s
+            for s in sizes.symbols(size)
+            if (s.name == _LANE or s in self._bound) and self._symbol(s).type.lanes > 1
         }
 
     def value(self, size: Size) -> Register:
@@ -74,7 +77,7 @@ class Indices:
         if isinstance(size, Operation):
             return self._operation(size)
         terms = [
-            _combined(operator.mul, [*map(self.value, (*atoms, scale))])
+            _combined(operator.mul, [*map(self.value, atoms), self.value(scale)])
             for atoms, scale in size.terms
         ]
         return _combined(operator.add, terms)
@@ -105,7 +108,7 @@ class Indices:
     def not_negative(self, size: Size) -> Register:
         """Compared in narrow lanes where it can be, since a vector holds twice as many."""
         match list(self.varying(size)):
-            case [Axis(name="lane", extent=int(lanes)) as lane]:
+            case [Axis(name=name, extent=int(lanes)) as lane] if name == _LANE:
                 step = sizes.stride(size, lane)
                 if isinstance(step, int) and abs(step) < 1 << 16:
                     b, first = self.builder, self.value(size - step * lane)

@@ -20,6 +20,8 @@ class Machine:
     registers: int
     """How many vector registers there are."""
     l2_bytes: int
+    narrowest_masked: int
+    """The fewest bits that an element can have for a masked load or store to be one instruction."""
 
     def lanes(self, dtype: DType = DType.f32) -> int:
         return self.vector_bytes // dtype.bytes
@@ -42,10 +44,10 @@ def _l2_bytes() -> int:
 def host() -> Machine:
     triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features()
     if features.get("avx512vl"):
-        vector_bytes, registers = 64, 32
+        vector_bytes, registers, masked = 64, 32, 8
     elif features.get("avx"):
-        vector_bytes, registers = 32, 16
+        vector_bytes, registers, masked = 32, 16, 32
     else:
-        vector_bytes, registers = 16, 16 if triple.startswith("x86") else 32
+        vector_bytes, registers, masked = 16, 16 if triple.startswith("x86") else 32, 128
     cpu = llvm.get_host_cpu_name()
-    return Machine(triple, cpu, features.flatten(), vector_bytes, registers, _l2_bytes())
+    return Machine(triple, cpu, features.flatten(), vector_bytes, registers, _l2_bytes(), masked)

@@ -25,18 +25,26 @@ _LOG = (
 """(log(1 + f) - f) / f², for √½ <= 1 + f <= √2."""
 _TANH = (-0.33333284, 0.13331485, -0.053742997, 0.020649062, -0.005715443)
 """(tanh(x)/x - 1) / x², in x², for |x| <= 0.625."""
-_ERF = (0.12837917, -0.37612626, 0.11283579, -0.026853347, 0.005187162, -0.0007997853, 7.806903e-05)
-"""erf(x)/x - 1, in x², for |x| <= 1."""
-_ERFC_ROOT = (
-    0.7935802,
-    -0.26177913,
-    -0.040449485,
-    0.01865537,
-    0.0027885253,
-    -0.0015477864,
-    0.00014468603,
+_ERF = (
+    0.12837917,
+    -0.37612602,
+    0.11283256,
+    -0.026839223,
+    0.0051602595,
+    -0.00077658053,
+    7.063542e-05,
 )
-"""The eighth root of erfc(1 + t), for 0 <= t <= 3. Three squarings are cheaper than an exp."""
+"""erf(x)/x - 1, in x², for |x| <= 1.125."""
+_ERFC_ROOT = (
+    0.7935806,
+    -0.26178655,
+    -0.04040512,
+    0.018539023,
+    0.00293373,
+    -0.0016316308,
+    0.00016254412,
+)
+"""The eighth root of erfc(1 + t), for 0.125 <= t <= 3. Three squarings are cheaper than an exp."""
 
 _LN2_HIGH = 0.693359375  # It has few bits, so that its product with an exponent is exact.
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -115,4 +123,4 @@ def erf(x: Register) -> Register:
     root = _polynomial(_at_most(size, 4.0) - 1.0, _ERFC_ROOT)
     fourth = (root * root) * (root * root)
     far = b.multiply_add(-fourth, fourth, 1.0)
-    return b.intrinsic("copysign", b.select(size < 1.0, near, far), x)
+    return b.intrinsic("copysign", b.select(size < 1.125, near, far), x)

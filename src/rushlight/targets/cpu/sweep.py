@@ -1,4 +1,4 @@
-"""The loops over a block of points: in vectors with a tail, and in turned tiles where that helps."""
+"""The loops over a block of points: in vectors with a tail, and in turned tiles."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class Span:
         return sizes.ceil_divide(self.count, size)
 
     def part(self, indices: Indices, first: Size, last: Size, unit: int) -> Span:
-        """From unit `first` to unit `last`, cut off at the end. What divides the count stays known."""
+        """The units `first` to `last`, cut off at the end. A factor of the count stays known."""
         if first == 0 and sizes.known_le(self.count, last * unit):
             return self
         first = indices.named(first)

@@ -1,0 +1,140 @@
+"""Views, writes through them, and arguments that share memory."""
+
+import copy
+
+import pytest
+import torch
+from harness import Compiled, assert_same, check
+
+import rushlight
+
+CALLS = [(torch.randn(6, 8), torch.randn(6, 8)), (torch.randn(9, 20), torch.randn(9, 20))]
+VIEWS = {
+    "slice": lambda x: x[1:, ::2],
+    "select": lambda x: x[-1],
+    "chain": lambda x: x.T.unsqueeze(0).permute(2, 0, 1)[2:4].squeeze(1),
+    "flat": lambda x: x.view(-1)[3::5],
+    "split": lambda x: x.split([2, x.shape[1] - 2], dim=1)[1],
+    "diagonal": lambda x: x[:5, :5].diagonal(1),
+    "unfold": lambda x: x.unfold(1, 2, 3),
+    "bits": lambda x: x.view(torch.int32)[0],
+    "detached": lambda x: x.detach(),
+}
+
+
+@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+def test_a_write_through_a_view_shows_in_the_others(view, target):
+    def function(x, y):
+        local = y + 1
+        earlier, before = local[1], local * 1
+        view(local).fill_(3)
+        view(x).zero_()
+        return earlier * 2, before, local, x + y
+
+    check(function, *CALLS, target=target)
+
+
+def swap(x, y):
+    old = x.clone()
+    x.copy_(y)
+    y.copy_(old)
+
+
+def shift(x, y):
+    x[1:] = x[:-1].clone()
+    y.sub_(y.flip(0) + x)
+
+
+def optimiser_step(x, y):
+    y.mul_(0.9).add_(x, alpha=0.1)
+    x.addcdiv_(y, y.abs().sqrt() + 1, value=-0.01)
+    return x.sum(1)
+
+
+def into_out(x, y):
+    torch.mul(x, 2, out=y)
+    return x.double().add_(y).t_().unsqueeze_(0)
+
+
+@pytest.mark.parametrize("function", [swap, shift, optimiser_step, into_out])
+def test_writes_to_inputs(function, target):
+    check(function, *CALLS, target=target)
+
+
+def test_results_alias_and_are_laid_out_as_in_eager(target):
+    def function(x):
+        y = x.T * 2
+        return x, x[1:, 1], y, y, y[2:].T, (x + 1)[:, ::2], (x + 2).expand(2, -1, -1), x.clone()
+
+    compiled = Compiled(function, target)
+    for rows in (5, 9):
+        x = torch.randn(rows + 1, 6)[1:]
+        ours, eager = compiled(x), function(x)
+        assert_same(ours, eager)
+        assert [t.stride() for t in ours] == [t.stride() for t in eager]
+        assert ours[0] is x and ours[2] is ours[3]
+        assert ours[1].data_ptr() == eager[1].data_ptr()
+        storages = [[t.untyped_storage().data_ptr() for t in side] for side in (ours, eager)]
+        assert [*map(storages[0].index, storages[0])] == [*map(storages[1].index, storages[1])]
+    assert compiled.compilations == 1
+
+
+def test_a_write_bumps_the_version_counter(target):
+    x = torch.ones(4)
+    saved = (torch.ones(4, requires_grad=True) * x).sum()
+    Compiled(lambda x: x.add_(1), target)(x)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        saved.backward()
+
+
+def write_then_read(written, read):
+    before = read * 1
+    written.mul_(2)
+    written[0] = 5
+    return before, read + 1, read[1:]
+
+
+def test_overlapping_inputs(target):
+    def rows(first, second, count, width):
+        base = torch.randn(20, width)
+        return base[first : first + count], base[second : second + count]
+
+    apart = torch.randn(4, 5), torch.randn(4, 5)
+    calls = [apart, rows(0, 2, 4, 5), rows(3, 0, 9, 11), rows(1, 1, 6, 3), rows(0, 7, 7, 2), apart]
+    compiled = Compiled(write_then_read, target)
+    for args in calls:
+        ours, eager = copy.deepcopy(args), copy.deepcopy(args)
+        assert_same(compiled(*ours), write_then_read(*eager))
+        assert_same(
+            *([torch.empty(0).set_(t.untyped_storage()) for t in side] for side in (ours, eager))
+        )
+    assert compiled.compilations <= 2  # Dynamo itself tells an offset of zero from others.
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [
+        lambda base: (base, base.T),
+        lambda base: (base[:, ::2], base[:, 1::2]),
+        lambda base: (base[2], base.view(torch.int32)[2:4]),
+    ],
+    ids=["transposed", "interleaved", "another-dtype"],
+)
+def test_overlapping_inputs_with_other_layouts(pair, target):
+    check(write_then_read, pair(torch.randn(6, 6)), pair(torch.randn(10, 10)), target=target)
+
+
+def test_a_written_input_that_overlaps_itself(target):
+    def function(x):
+        x[0] += 1
+        return x * 1
+
+    calls = [(torch.randn(n).expand(3, n),) for n in (5, 9)]
+    check(function, *calls, target=target)
+
+
+def test_overlap_between_widths_is_refused():
+    x = torch.ones(8)
+    with pytest.raises(rushlight.InputError, match="overlap"):
+        Compiled(write_then_read)(x, x.view(torch.uint8))
+    assert x.tolist() == [1] * 8

@@ -1,0 +1,48 @@
+import torch
+from harness import check
+
+from rushlight.loops.dependences import Ordering, dependences
+from rushlight.loops.nests import Kernel, ScatteredWrite
+
+
+def test_a_deep_chain_needs_two_blocks(loop_programs):
+    def function(x, weight):
+        for _ in range(8):
+            x = (x @ weight).tanh()
+        return x
+
+    check(
+        function,
+        *[(torch.randn(m, n), torch.randn(n, n) / n) for m, n in [(9, 20), (30, 7)]],
+        target="cpu",
+    )
+    assert len(loop_programs[0].steps) == 8
+    assert len(loop_programs[0].memory.blocks) == 2
+
+
+def test_a_cache_is_updated_where_it_lies(loop_programs):
+    def function(cache, slots, new):
+        before = cache.sum(0)
+        cache[slots] = new
+        return before, cache.amax(0)
+
+    calls = [
+        (torch.randn(n, d), torch.tensor([4, 0]), torch.randn(2, d)) for n, d in [(50, 9), (7, 20)]
+    ]
+    check(function, *calls, target="cpu")
+    (program,) = loop_programs
+    cache, homes = program.arguments[0], program.memory.homes
+    kernels = [step for step in program.steps if isinstance(step, Kernel)]
+    (writer,) = [k for k in kernels if any(homes.get(b, b) is cache for b in k.written)]
+    assert isinstance(writer.nests[0], ScatteredWrite)
+    assert any(isinstance(dependence, Ordering) for dependence in dependences(writer))
+
+
+def test_a_value_that_is_still_needed_is_not_overwritten():
+    def function(x):
+        kept = x.cumsum(0)
+        changed = kept.clone()
+        changed[1] = -1
+        return changed, changed + kept
+
+    check(function, (torch.randn(20, 3),), (torch.randn(9, 17),), target="cpu")

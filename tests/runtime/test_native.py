@@ -1,0 +1,68 @@
+import multiprocessing
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from graphs import compile_for_cpu, graph_of, tensor
+
+from rushlight.ir import ops
+from rushlight.ir.graph import apply
+from rushlight.ir.primitives import Scan
+from rushlight.ir.sizes import Symbol
+from rushlight.runtime import threads
+
+N = Symbol("n", 1, hint=300)
+
+
+@pytest.fixture(scope="module")
+def cube():
+    """A matrix times itself twice, which needs the arena, scratch memory and every thread."""
+    x = tensor(N, N)
+    program = compile_for_cpu(graph_of([x], [ops.matmul(ops.matmul(x, x), x)]))
+
+    def agrees(n, thread_count=2):
+        x = np.random.default_rng(n).integers(-2, 3, (n, n)).astype(np.float32)
+        result = np.empty_like(x)
+        program.run([n], [x.ctypes.data, result.ctypes.data], thread_count)
+        return np.array_equal(result, x @ x @ x)
+
+    return agrees
+
+
+def test_the_threads_are_pytorchs_own():
+    assert torch.backends.openmp.is_available()
+    assert threads.team(3)[1] == 3
+
+
+@pytest.mark.parametrize("thread_count", [1, 2, 3, 7])
+def test_any_number_of_threads(cube, thread_count):
+    assert all(cube(n, thread_count) for n in (1, 70, 301))
+
+
+def test_calls_from_many_threads_at_once(cube):
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(cube, [5, 90, 33, 150] * 6))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_does_not_wait_for_its_parents_threads(cube):
+    assert cube(200)
+
+    def child():
+        assert threads.team(2)[1] == 1 and cube(60)
+
+    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+    process.start()
+    process.join(60)
+    assert process.exitcode == 0
+
+
+def test_an_arena_that_cannot_be_had_raises(cube):
+    x = tensor(N)
+    wide = ops.broadcast(ops.unsqueeze(x, 1), [N, 1 << 50])
+    program = compile_for_cpu(graph_of([x], [ops.reduce(apply(Scan("add", 1), wide), "add", [1])]))
+    memory = np.zeros(8, np.float32)
+    with pytest.raises(MemoryError):
+        program.run([4], [memory.ctypes.data, memory[4:].ctypes.data], 1)
+    assert cube(20)

@@ -1,0 +1,105 @@
+"""Matmul and convolution at sizes that cross every block boundary."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import Compiled, check
+
+from rushlight.loops.nests import Contraction
+
+
+def whole(*shape, dtype=torch.float32):
+    """Small integers, whose sums are exact in any order."""
+    return torch.randint(-3, 4, shape).to(dtype)
+
+
+def contractions(program):
+    return [step for step in program.steps if isinstance(step.anchor, Contraction)]
+
+
+@pytest.mark.parametrize("dynamic", [True, False])
+def test_linear_and_matmul_with_epilogues(dynamic, machine, loop_programs):
+    def function(x, weight, bias):
+        return F.relu(F.linear(x, weight, bias)), (x.mT @ x).mT.contiguous() + 1
+
+    shapes = [(37, 50, 101), (2, 3, 2), (300, 1100, 53), (17, 40, 4500)]
+    calls = [(whole(m, k), whole(n, k), whole(n)) for m, k, n in shapes]
+    check(
+        function,
+        *calls,
+        target="cpu",
+        dynamic=dynamic,
+        compilations=1 if dynamic else 4,
+        rtol=0,
+        atol=0,
+    )
+    assert [len(contractions(program)) == len(program.steps) == 2 for program in loop_programs] == [
+        True
+    ] * len(loop_programs)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16, torch.int32])
+def test_batched_matmul_in_other_dtypes(dtype):
+    calls = [
+        (whole(b, m, k, dtype=dtype), whole(b, k, n, dtype=dtype))
+        for b, m, k, n in [(3, 20, 400, 35), (2, 7, 5, 3)]
+    ]
+    check(torch.bmm, *calls, target="cpu", rtol=0, atol=0)
+
+
+def test_empty_depth_and_matrix_vector_products():
+    def function(x, weight):
+        return x[:, :0] @ weight[:, :0].T, x[:1] @ weight.T, x @ weight[0]
+
+    check(function, (whole(5, 70), whole(9, 70)), (whole(3, 9), whole(40, 9)), target="cpu")
+
+
+@pytest.mark.parametrize("dynamic", [True, False])
+@pytest.mark.parametrize(
+    ("weight", "settings"),
+    [
+        ((20, 130, 3, 3), {"padding": 1}),
+        ((64, 3, 7, 7), {"stride": 2, "padding": 3}),
+        ((50, 24, 1, 1), {}),
+        ((14, 4, 2, 3), {"groups": 2, "dilation": (2, 1), "stride": (1, 3)}),
+        ((6, 1, 3, 3), {"groups": 6, "padding": 1}),
+        ((9, 5, 4), {"padding": 2}),
+        ((5, 2, 2, 3, 2), {"padding": (1, 0, 1)}),
+    ],
+)
+def test_convolution(weight, settings, dynamic):
+    layer = getattr(torch.nn, f"Conv{len(weight) - 2}d")(
+        weight[1] * settings.get("groups", 1), weight[0], weight[2:], **settings
+    )
+    layer.weight.data, layer.bias.data = whole(*weight), whole(weight[0])
+    spaces = [(2, (6, 14, 15)), (3, (5, 9, 150))]
+    calls = [(whole(n, layer.in_channels, *space[2 - len(weight) :]),) for n, space in spaces]
+    check(
+        lambda x: layer(x).relu(),
+        *calls,
+        target="cpu",
+        dynamic=dynamic,
+        compilations=2 - dynamic,
+        rtol=0,
+        atol=0,
+    )
+
+
+def test_convolution_on_channels_last(machine):
+    layer = torch.nn.Conv2d(12, 18, 3, padding=1).to(memory_format=torch.channels_last)
+    calls = [
+        (torch.randn(shape).contiguous(memory_format=torch.channels_last),)
+        for shape in [(2, 12, 9, 11), (3, 12, 20, 17)]
+    ]
+    check(lambda x: layer(x), *calls, target="cpu")
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [(torch.mm, [(20, 60_000), (60_000, 24)]), (lambda a, b: (a + b).sum(), [(1500, 1), (1300,)])],
+)
+def test_long_sums_are_as_accurate_as_the_contract_says(function, shapes):
+    args = [torch.rand(shape) + 0.1 for shape in shapes]
+    exact = function(*(x.double() for x in args))
+    ours, eager = ((f(*args) - exact).abs().max() for f in (Compiled(function), function))
+    assert ours <= max(8 * eager, 1e-6 * exact.abs().max())
