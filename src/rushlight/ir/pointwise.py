@@ -22,6 +22,8 @@ class Function:
     """The kinds of dtype that it takes."""
     reference: Callable[..., Array]
     compares: bool = False
+    costly: bool = False
+    """Whether it takes many times as long as an addition."""
 
 
 def _divide(a: Array, b: Array) -> Array:
@@ -53,15 +55,15 @@ def _in_f64(function: Callable[..., Array]) -> Callable[..., Array]:
 
 
 def _smooth(function: Callable[..., Array], arity: int = 1) -> Function:
-    return Function(arity, "f", _in_f64(function))
+    return Function(arity, "f", _in_f64(function), costly=True)
 
 
 FUNCTIONS: dict[str, Function] = {
     "add": Function(2, "iuf", np.add),
     "sub": Function(2, "iuf", np.subtract),
     "mul": Function(2, "iuf", np.multiply),
-    "div": Function(2, "iuf", _divide),
-    "rem": Function(2, "iuf", _remainder),
+    "div": Function(2, "iuf", _divide, costly=True),
+    "rem": Function(2, "iuf", _remainder, costly=True),
     "min": Function(2, "iuf", np.minimum),  # Both propagate NaN.
     "max": Function(2, "iuf", np.maximum),
     "neg": Function(1, "iuf", np.negative),
@@ -80,7 +82,7 @@ FUNCTIONS: dict[str, Function] = {
     "ceil": Function(1, "f", np.ceil),
     "trunc": Function(1, "f", np.trunc),
     "round": Function(1, "f", np.rint),  # Halves go to the even neighbour.
-    "sqrt": Function(1, "f", np.sqrt),
+    "sqrt": Function(1, "f", np.sqrt, costly=True),
     "exp": _smooth(np.exp),
     "expm1": _smooth(np.expm1),
     "log": _smooth(np.log),

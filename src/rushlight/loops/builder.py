@@ -10,7 +10,7 @@ from rushlight.ir.primitives import Combiner, identity
 from rushlight.ir.sizes import Axis, Shape, Size
 from rushlight.ir.types import DType
 from rushlight.loops.dependences import Indexed, reads
-from rushlight.loops.elements import Elements, guarded
+from rushlight.loops.elements import Elements, guarded, is_lookup_axis
 from rushlight.loops.expressions import Apply, Buffer, Expression, Literal, Load, Substitution
 from rushlight.loops.nests import Axes, Elementwise, HostStep, Nest, Reduction, axes_over, count
 
@@ -29,20 +29,24 @@ def in_memory_order(axes: Axes, offset: Size) -> Axes:
 
 
 def _widest_order(axes: Axes, expression: Expression) -> Axes:
-    """The axes in the memory order of the first operand that has a stride along them all."""
+    """The axes in the memory order of the first operand that moves along them all."""
     for read in reads([expression]):
-        if isinstance(read, Indexed) and all(
-            sizes.stride(read.offset, axis) not in (None, 0) for axis in axes
-        ):
-            return in_memory_order(axes, read.offset)
+        if isinstance(read, Indexed):
+            # An axis that moves a looked-up position counts as if it were that position.
+            looked_up = [s for s in sizes.symbols(read.offset) if is_lookup_axis(s)]
+            offset = sizes.substitute(
+                read.offset, dict.fromkeys(looked_up, sizes.total(read.jumps & {*axes}))
+            )
+            if all(sizes.stride(offset, axis) not in (None, 0) for axis in axes):
+                return in_memory_order(axes, offset)
     return axes
 
 
 def strides_like(shape: Shape, index: Shape, expression: Expression) -> Shape:
     """Dense strides for a result, such that it lies in memory as its operands do."""
     axes = _widest_order(tuple(i for i in index if isinstance(i, Axis)), expression)
-    units = [k for k, i in enumerate(index) if not isinstance(i, Axis)]
-    return sizes.dense_strides(shape, units + [index.index(axis) for axis in axes])
+    others = [k for k, i in enumerate(index) if not isinstance(i, Axis)]
+    return sizes.dense_strides(shape, others + [index.index(axis) for axis in axes])
 
 
 def converted(expression: Expression, dtype: DType) -> Expression:
@@ -86,9 +90,14 @@ class NestBuilder:
             self.write(axes, buffer.at(index), element)
         return self.elements.buffers[value]
 
-    def copy(self, value: Value, target: Buffer | None = None) -> Buffer:
-        """Write a value to `target`, or to a new row-major buffer."""
-        target = target or self.temporary(value.dtype, value.shape)
+    def copy(
+        self, value: Value, target: Buffer | None = None, innermost: int | None = None
+    ) -> Buffer:
+        """Write a value to `target`, or to a new buffer: row-major, but for one innermost axis."""
+        order = sorted(range(value.rank), key=lambda axis: axis == innermost)
+        target = target or self.temporary(
+            value.dtype, value.shape, sizes.dense_strides(value.shape, order)
+        )
         axes, index = axes_over(value.shape, "i")
         self.write(axes, target.at(index), self.elements.read(value, index))
         return target

@@ -22,7 +22,7 @@ _FEWEST_ROWS = 3
 def _sum_of_products(
     nests: NestBuilder, write: Load, axes: Axes, inner: Axes, *factors: Expression
 ) -> None:
-    product = Apply(write.dtype, "mul", tuple(converted(x, write.dtype) for x in factors))
+    product = Apply(write.dtype, "term", tuple(converted(x, write.dtype) for x in factors))
     nests.reduce(write, axes, inner, "add", product)
 
 
@@ -37,16 +37,21 @@ def matmul(nests: NestBuilder, result: Value) -> None:
         factors = (nests.elements.read(x, at) for x, at, _ in sides)
         return _sum_of_products(nests, write, axes, inner, *factors)
 
-    def merit(side: tuple[Value, Shape, Size]) -> tuple[bool, bool, int]:
-        """The operand that is read in place is best contiguous along the sum, and the larger."""
+    def merit(side: tuple[Value, Shape, Size]) -> tuple[bool, int]:
+        """The operand that is not packed must be contiguous along the sum. Best is a large one
+        that is; failing that, a small one, since it is copied."""
         element, row = nests.elements.read(*side[:2]), side[2]
         assert isinstance(row, Axis)
         step = run_stride(element, inner) if isinstance(element, Load) else None
-        return step == 1, step is not None, sizes.hint(row.extent)
+        return step == 1, sizes.hint(row.extent) * (1 if step == 1 else -1)
 
-    (x, at, row), (y, other_at, column) = sorted(sides, key=merit, reverse=True)
+    best, (y, other_at, column) = sorted(sides, key=merit, reverse=True)
+    x, at, row = best
     assert isinstance(row, Axis) and isinstance(column, Axis)
-    strided = nests.strided(x, at, (row,), inner)
+    if merit(best)[0]:
+        strided = nests.strided(x, at, (row,), inner)
+    else:
+        strided = nests.copy(x, innermost=at.index(k)).at(at)
     other = converted(nests.elements.read(y, other_at), result.dtype)
     nests.steps.append(
         Contraction(
@@ -88,12 +93,22 @@ def convolution(nests: NestBuilder, op: p.Convolution, result: Value) -> None:
     axes, (image, group, row, *place) = axes_over((batch, op.groups, per_group, *space), "i")
     inner, (channel, *taps) = axes_over(weight.shape[1:], "r")
     feature, leading = group * per_group + row, (image, group * weight.shape[1] + channel)
-    write = nests.allocate(result).at((image, feature, *place))
     pixel = tap(nests, op, x, leading, tuple(place), tuple(taps), zero(x.dtype))
     columns, at = tuple(i for i in place if isinstance(i, Axis)), (feature, channel, *taps)
     tiled = columns and inner and result.dtype.is_float and sizes.hint(per_group) >= _FEWEST_ROWS
     if not (tiled and isinstance(row, Axis)):
-        return _sum_of_products(nests, write, axes, inner, pixel, nests.elements.read(weight, at))
+        # Vectors will run along the result's innermost axis, which should be the image's too.
+        index = (image, feature, *place)
+        strides = strides_like(result.shape, index, pixel)
+        by_channel = strides[1] == 1 and columns
+        factor = (
+            nests.copy(weight, innermost=0).at(at)
+            if by_channel
+            else nests.elements.read(weight, at)
+        )
+        write = nests.allocate(result, strides).at(index)
+        return _sum_of_products(nests, write, axes, inner, pixel, factor)
+    write = nests.allocate(result).at((image, feature, *place))
     strided, other = nests.strided(weight, at, (row,), inner), converted(pixel, result.dtype)
     nests.steps.append(
         Contraction(

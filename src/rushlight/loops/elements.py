@@ -10,7 +10,7 @@ from rushlight.ir import primitives as p
 from rushlight.ir.composites import SearchSorted
 from rushlight.ir.graph import Value
 from rushlight.ir.pointwise import Bitcast, Convert, Map, Select
-from rushlight.ir.sizes import Axis, Shape, Size
+from rushlight.ir.sizes import Axis, Shape, Size, Symbol
 from rushlight.ir.types import DType
 from rushlight.loops.expressions import (
     Apply,
@@ -61,10 +61,14 @@ def guarded(
     return Guard(chosen.dtype, open_margins, chosen, outside())
 
 
+def is_lookup_axis(symbol: Symbol) -> bool:
+    return isinstance(symbol, Axis) and symbol.name[0] == _LOOKED_UP
+
+
 def lookup_axes(shape: Sequence[Size], index: Shape = ()) -> list[Axis]:
     """Axes to bind to looked-up positions, other than those that `index` already depends on."""
-    names = [symbol.name for i in index for symbol in sizes.symbols(i) if isinstance(symbol, Axis)]
-    first = max((int(name[1:]) + 1 for name in names if name[0] == _LOOKED_UP), default=0)
+    taken = (symbol for i in index for symbol in sizes.symbols(i) if is_lookup_axis(symbol))
+    first = max((int(symbol.name[1:]) + 1 for symbol in taken), default=0)
     return [Axis(f"{_LOOKED_UP}{first + k}", size) for k, size in enumerate(shape)]
 
 

@@ -73,7 +73,10 @@ class Load(Expression):
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Apply(Expression):
-    """A pointwise function of the Graph, or "select", "convert" or "bitcast"."""
+    """A pointwise function of the Graph, or "select", "convert", "bitcast" or "term".
+
+    A term is a product that need not be rounded before a reduction adds it.
+    """
 
     function: str
     arguments: tuple[Expression, ...]

@@ -6,16 +6,13 @@ from rushlight.ir import primitives as p
 from rushlight.ir import sizes
 from rushlight.ir.composites import Attention, SearchSorted
 from rushlight.ir.graph import Graph, Node, Value
-from rushlight.ir.pointwise import Convert, Map, Pointwise
+from rushlight.ir.pointwise import FUNCTIONS, Convert, Map, Pointwise
 
 _MANY = 2
 _LONGEST_CHAIN = 32
 """Bounds the depth of an expression. Fusion joins the pieces again."""
 _MOST_FREE_STEPS = 12
 _MOST_INLINE_PIECES = 3
-_CHEAP = frozenset(
-    ["add", "sub", "mul", "min", "max", "neg", "and", "or", "not", "eq", "ne", "lt", "le"]
-)
 
 
 def written_in_pieces(node: Node) -> bool:
@@ -70,7 +67,7 @@ def _free(graph: Graph) -> set[Value]:
         match node.op:
             case p.Constant(array=array) if array.ndim > 0:
                 continue
-            case Map(function) if function not in _CHEAP:
+            case Map(function) if FUNCTIONS[function].costly:
                 continue
             case p.Constant() | p.Iota() | p.SizeValue() | Pointwise() | p.Movement():
                 if not written_in_pieces(node) and all(x in steps for x in node.operands):

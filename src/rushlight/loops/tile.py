@@ -109,7 +109,8 @@ def _merged(kernel: Kernel) -> Kernel:
             steps = [(sizes.stride(size, outer), sizes.stride(size, inner)) for size in found]
             if all(b is not None and a == b * inner.extent for a, b in steps):
                 both = Axis(outer.name, outer.extent * inner.extent)
-                mapping = {outer: both // inner.extent, inner: both % inner.extent}
+                index = sizes.unflatten(both, (outer.extent, inner.extent))
+                mapping = dict(zip((outer, inner), index, strict=True))
                 return _merged(_exchanged(kernel, (outer, inner), (both,), mapping))
     return kernel
 

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from harness import Compiled, check
 
+from rushlight.loops.expressions import Load
 from rushlight.loops.nests import Contraction
 
 
@@ -33,9 +34,11 @@ def test_linear_and_matmul_with_epilogues(dynamic, machine, loop_programs):
         rtol=0,
         atol=0,
     )
-    assert [len(contractions(program)) == len(program.steps) == 2 for program in loop_programs] == [
-        True
-    ] * len(loop_programs)
+    for program in loop_programs:
+        # Neither operand of the second product lies along its sum, so one is copied to do so.
+        (copy,) = [step for step in program.steps if step not in contractions(program)]
+        assert [type(nest.value) for nest in copy.nests] == [Load]
+        assert len(contractions(program)) == 2
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16, torch.int32])

@@ -13,10 +13,20 @@ from hypothesis import strategies as st
 from rushlight.ir import ops
 from rushlight.ir.sizes import Symbol
 
-ULPS = {"exp": 1.1, "log": 1.0, "tanh": 1.5, "erf": 2.0}
+ULPS = {
+    "exp": 1.1,
+    "log": 1.0,
+    "tanh": 1.5,
+    "erf": 2.0,
+    "expm1": 2.0,
+    "log1p": 2.0,
+    "sin": 2.0,
+    "cos": 2.0,
+}
 TINY = float(np.finfo(np.float32).smallest_subnormal)
 SPECIAL = [0.0, math.inf, math.nan, TINY, 3 * TINY, 1e-40, 2.0**-126, 3.4028235e38, 1.0]
-SEAMS = [0.625, 1.0, 1.125, 4.0, 10.0, 88.72284, 87.33655, 103.97208, math.sqrt(0.5), math.sqrt(2)]
+SEAMS = [math.pi / 4, math.pi, 100 * math.pi, 2.0**20, math.log(2) / 2, 20.0]
+SEAMS += [0.625, 1.0, 1.125, 4.0, 10.0, 88.72284, 87.33655, 103.97208, math.sqrt(0.5), math.sqrt(2)]
 
 
 @functools.cache

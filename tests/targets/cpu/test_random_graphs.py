@@ -1,7 +1,10 @@
 """The CPU target against the interpreter, in memory with untouchable pages on either side."""
 
+import numpy as np
 import pytest
-from graphs import RandomGraph
+from graphs import RandomGraph, compile_for_cpu, graph_of, row_major, run, tensor
+
+from rushlight.ir import ops
 
 SHARES = 5
 
@@ -15,3 +18,10 @@ def test_random_graphs_agree_with_the_interpreter(share, machine, request):
         except Exception as error:
             error.add_note(f"RandomGraph({seed})")
             raise
+
+
+def test_a_sum_over_neighbouring_axes_of_which_one_is_empty():
+    x = tensor(4, 3, 0)
+    graph = graph_of([x], [ops.reduce(x, "add", [1, 2])])
+    (total,) = run(compile_for_cpu(graph), graph, row_major(graph), {}, [np.ones((4, 3, 0))])
+    assert total.tolist() == [0] * 4

@@ -11,7 +11,6 @@ from rushlight.ir.types import DType
 from rushlight.targets.cpu import maths
 from rushlight.targets.cpu.llvm import F16, F32, F64, I1, I8, I16, I32, I64, Register, Type
 
-_OURS = {"exp": maths.exp, "log": maths.log, "tanh": maths.tanh, "erf": maths.erf}
 _INTRINSICS = {"abs": "fabs", "round": "roundeven"} | {
     name: name for name in ("floor", "ceil", "trunc", "sqrt")
 }
@@ -97,7 +96,7 @@ def apply(function: str, dtype: DType, operands: Sequence[Register]) -> Register
             return _rounded(a + b, dtype)
         case "sub":
             return _rounded(a - b, dtype)
-        case "mul":
+        case "mul" | "term":
             return _rounded(a * b, dtype)
         case "neg":
             return -a
@@ -117,16 +116,9 @@ def _on_floats(function: str, operands: Sequence[Register]) -> Register:
         return chosen if never_nan else builder.select(b.differs(b), b, chosen)
     if function in _INTRINSICS:
         return builder.intrinsic(_INTRINSICS[function], a)
-    if function in _OURS and a.type.element == "float":
-        return _OURS[function](a)
-    # The C library's function, lane by lane.
-    name = ("fmod" if function == "rem" else function) + "f" * (a.type.element == "float")
-    results = []
-    for k in range(max(operand.type.lanes for operand in operands)):
-        scalars = [builder.lane(operand, k) for operand in operands]
-        text = builder.invocation(name, scalars[0].type, *scalars)
-        results.append(builder.pure(scalars[0].type, text, *scalars, may_fault=True))
-    return builder.from_lanes(results)
+    if function in maths.FUNCTIONS and a.type.element == "float":
+        return maths.FUNCTIONS[function](a)
+    return maths.by_lane("fmod" if function == "rem" else function, *operands)
 
 
 def _on_integers(function: str, signed: bool, a: Register, b: Register) -> Register:

@@ -84,7 +84,7 @@ class _Attention:
             return _Block(evaluate, evaluate.scratch(self.dtype, rows * self.queries), self.queries)
 
         self.packed = Packed.allocate(
-            evaluate, self.dtype, nest.depth_axis.extent, self.queries, True
+            evaluate, self.dtype, (nest.depth_axis.extent,), self.queries, True
         )
         self.scores = block(_KEY_BLOCK + height)
         self.mixed = block(nest.value_axis.extent + height)

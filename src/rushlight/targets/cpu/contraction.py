@@ -102,7 +102,7 @@ def contraction_kernel(
     per_step = count(nest.inner[1:])
     slices = sizes.maximum(depth.blocks(plan.depth_step), 1)
     packed = Packed.allocate(
-        evaluate, dtype, plan.depth_step * per_step, plan.most_columns, len(plan.columns) == 1
+        evaluate, dtype, (plan.depth_step, per_step), plan.most_columns, len(plan.columns) == 1
     )
     stride = padded_stride(sizes.round_up(plan.most_columns, machine.lanes(dtype)), dtype)
     kept_rows = (

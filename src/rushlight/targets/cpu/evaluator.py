@@ -11,15 +11,18 @@ from rushlight.ir import sizes
 from rushlight.ir.sizes import Axis, Size
 from rushlight.ir.types import DType
 from rushlight.loops import expressions as e
+from rushlight.loops.dependences import Indexed, reads
+from rushlight.loops.elements import is_lookup_axis
 from rushlight.loops.expressions import Buffer, Expression, Load
 from rushlight.targets.cpu import arithmetic
 from rushlight.targets.cpu.access import Lanes, Region
 from rushlight.targets.cpu.arithmetic import from_memory, memory_type, register_type, to_memory
-from rushlight.targets.cpu.indices import Indices
+from rushlight.targets.cpu.indices import Indices, lane_axis
 from rushlight.targets.cpu.llvm import I1, I8, I32, I64, Register
 from rushlight.targets.cpu.machine import Machine
 
 CACHE_LINE = 64
+_FAR, _STEPS_AHEAD = 1024, 6
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,20 @@ class Evaluator:
 
     def pointer(self, element: Load, point: Point) -> Register:
         return self.regions[element.buffer].pointer(point.at(element.offset))
+
+    def prefetch(self, node: Expression, point: Point, axis: Axis) -> None:
+        """Fetch what a later step of `axis` will read, if it is too far for hardware to guess."""
+        for read in reads([node]):
+            if not isinstance(read, Indexed) or read.buffer in self.produced:
+                continue
+            step, width = sizes.stride(read.offset, axis), read.buffer.dtype.bytes
+            looked_up = any(map(is_lookup_axis, sizes.symbols(read.offset)))
+            if looked_up or step is None or sizes.hint(step) * width < _FAR:
+                continue
+            first = point.at(read.offset + step * _STEPS_AHEAD) - lane_axis(point.lanes.width)
+            if not self.indices.varying(first):
+                for k in range(0, point.lanes.used, CACHE_LINE // width):
+                    self.builder.prefetch(self.regions[read.buffer].pointer(first + k))
 
     def store(self, element: Load, value: Register, point: Point, spill: bool = False) -> None:
         """With `spill`, inactive lanes are written too: the buffer must have room for them."""
@@ -123,6 +140,11 @@ class Evaluator:
         b, margins = self.builder, e.undecided(map(point.at, node.margins))
         if not margins:
             return self(node.outside if margins is None else node.inside, point)
+        shared = tuple(margin for margin in margins if not self.indices.varying(margin))
+        if 0 < len(shared) < len(margins) and isinstance(node.outside, e.Literal):
+            # A branch on what all lanes share leaves masks that change less often.
+            rest = replace(node, margins=tuple(m for m in margins if m not in shared))
+            return self._guard(replace(node, margins=shared, inside=rest), point)
         tests = sorted(
             map(self.indices.not_negative, margins), key=lambda t: (t.type.lanes, t.depth)
         )

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 
 from rushlight.ir import sizes
-from rushlight.ir.primitives import identity
+from rushlight.ir.pointwise import FUNCTIONS
 from rushlight.ir.sizes import Size
-from rushlight.ir.types import DType
 from rushlight.loops import expressions as e
-from rushlight.loops.dependences import Indexed, dependences
+from rushlight.loops.dependences import Indexed, WholeBuffer, dependences
 from rushlight.loops.nests import (
     Computation,
     Elementwise,
@@ -23,63 +22,45 @@ from rushlight.loops.nests import (
     position,
 )
 from rushlight.targets.cpu import arithmetic
-from rushlight.targets.cpu.arithmetic import convert, register_type
 from rushlight.targets.cpu.evaluator import Evaluator, Point
 from rushlight.targets.cpu.indices import lane_axis
-from rushlight.targets.cpu.llvm import Register, Variable
+from rushlight.targets.cpu.llvm import Register
 from rushlight.targets.cpu.sweep import TILE_HEIGHT, Span, sweep
 from rushlight.targets.cpu.tasks import Tasks
+from rushlight.targets.cpu.totals import Total
 
 _TASK_WORK = 1 << 15
-_LONGEST_F32_SUM = 64
-_CHEAP = frozenset(
-    [
-        "add",
-        "sub",
-        "mul",
-        "neg",
-        "abs",
-        "min",
-        "max",
-        "and",
-        "or",
-        "xor",
-        "not",
-        "eq",
-        "ne",
-        "lt",
-        "le",
-        "select",
-        "convert",
-    ]
-)
+_SMALL_BODY, _UNROLLED_COLUMNS = 16, 7
+_SEARCH_WORK, _COSTLY_WORK = 50, 12
 
 
 def _work_per_point(kernel: Kernel) -> int:
-    nodes = e.walk(root for nest in kernel.nests for root in (nest.write, *nest.expressions))
-    return sum(
-        50
-        if isinstance(n, e.Search)
-        else 12
-        if isinstance(n, e.Apply) and n.function not in _CHEAP
-        else 1
-        for n in nodes
-    )
+    def work(node: e.Expression) -> int:
+        if isinstance(node, e.Apply) and node.function in FUNCTIONS:
+            return _COSTLY_WORK if FUNCTIONS[node.function].costly else 1
+        return _SEARCH_WORK if isinstance(node, e.Search) else 1
+
+    roots = (root for nest in kernel.nests for root in (nest.write, *nest.expressions))
+    return sum(map(work, e.walk(roots)))
 
 
 def _width(evaluate: Evaluator, kernel: Kernel) -> int:
-    lanes, vector = evaluate.machine.lanes(), kernel.tiling.vector
-    if not kernel.columns or vector is None or vector in kernel.columns:
+    """Several vectors go at once where one would wait on itself, as in a search or a small
+    reduction. Then each step down a column also uses whole cache lines."""
+    lanes, vector, found = evaluate.machine.lanes(), kernel.tiling.vector, dependences(kernel)
+    if vector is None:
         return lanes
-    # Each step down a column should use whole cache lines, and keep several sums going.
-    contiguous = all(
-        isinstance(d, Indexed)
-        and vector not in d.jumps
-        and sizes.stride(d.offset, vector) in (0, 1)
-        for d in dependences(kernel)
+    searches = any(isinstance(d, WholeBuffer) for d in found)
+    reduces = bool(kernel.columns) and _work_per_point(kernel) <= _SMALL_BODY
+    streams = all(
+        vector not in d.jumps and sizes.stride(d.offset, vector) in (0, 1, 2)
+        for d in found
+        if isinstance(d, Indexed)
     )
-    most = sizes.hint(vector.extent) if contiguous else 0
-    return next((lanes * n for n in (4, 2) if lanes * n <= most), lanes)
+    extent = sizes.hint(vector.extent)
+    most = extent // 4 if vector in kernel.columns else sizes.round_up(extent, lanes)
+    factors = (2,) if searches else (4, 2) if reduces and streams else ()
+    return next((lanes * n for n in factors if sizes.known_le(lanes * n, most)), lanes)
 
 
 def fused_kernel(evaluate: Evaluator, kernel: Kernel, tasks: Tasks) -> None:
@@ -124,48 +105,15 @@ def _deliver(
         evaluate.store(nest.write, value, point)
 
 
-@dataclass(frozen=True)
-class _Total:
-    """A running total. Long f32 sums and products run in f64, which keeps their error flat."""
-
-    nest: Reduction | RunningTotal
-    dtype: DType
-    variable: Variable
-
-    @staticmethod
-    def start(evaluate: Evaluator, nest: Reduction | RunningTotal, lanes: int) -> _Total:
-        dtype = nest.value.dtype
-        if dtype.is_float and nest.combiner in ("add", "mul"):
-            short = isinstance(nest, Reduction) and sizes.known_le(
-                count(nest.inner), _LONGEST_F32_SUM
-            )
-            dtype = dtype.compute if short else DType.f64
-        type = register_type(dtype).times(lanes)
-        return _Total(nest, dtype, evaluate.builder.variable(type, identity(nest.combiner, dtype)))
-
-    def _combined(self, total: Register, value: Register) -> Register:
-        return arithmetic.apply(self.nest.combiner, self.dtype, [total, value])
-
-    def add(self, value: Register, mask: Register | None) -> None:
-        value = convert(value, self.nest.value.dtype, self.dtype)
-        if mask is not None:
-            value = value.builder.select(mask, value, identity(self.nest.combiner, self.dtype))
-        self.variable.set(self._combined(self.variable.get(), value))
-
-    def result(self, across_lanes: bool) -> Register:
-        total = self.variable.get()
-        while across_lanes and (half := total.type.lanes // 2):
-            halves = (total.builder.shuffle(total, total, range(k, k + half)) for k in (0, half))
-            total = self._combined(*halves)
-        return convert(total, self.dtype, self.nest.value.dtype)
-
-
 class _Body:
     """Writes the loops of one task."""
 
     def __init__(self, evaluate: Evaluator, kernel: Kernel, width: int) -> None:
         self._evaluate, self._kernel, self._width = evaluate, kernel, width
         self._columns = [Span.whole(axis) for axis in kernel.columns]
+        if kernel.tiling.vector in kernel.rows and _work_per_point(kernel) <= _SMALL_BODY:
+            last = self._columns[-1:]
+            self._columns[-1:] = [replace(span, unroll=_UNROLLED_COLUMNS) for span in last]
         self._stages = list(_stages(kernel))
         self._set_aside: dict[e.Buffer, e.Load] = {}
         """Where a row of a local buffer waits for a later pass over the columns."""
@@ -209,29 +157,31 @@ class _Body:
         evaluate, kernel = self._evaluate, self._kernel
         within_row = kernel.tiling.vector in kernel.columns
         lanes = self._width if within_row else row.lanes.width
-        totals = {n: _Total.start(evaluate, n, lanes) for n in stage if isinstance(n, Reduction)}
+        totals = {
+            n: Total(evaluate, n, lanes, within_row) for n in stage if isinstance(n, Reduction)
+        }
         for point in self._sweep(row, self._columns, stage):
             for nest in stage:
-                value = evaluate(nest.value, point)
+                if not within_row:
+                    evaluate.prefetch(nest.value, point, kernel.columns[-1])
                 if isinstance(nest, Reduction):
-                    totals[nest].add(
-                        value, point.lanes.full_mask(evaluate.builder) if within_row else None
-                    )
+                    totals[nest].add(point)
                     continue
+                value = evaluate(nest.value, point)
                 _deliver(evaluate, kernel, nest, value, point)
                 if nest.write.buffer in self._set_aside:
                     evaluate.store(self._set_aside[nest.write.buffer], value, point)
         for nest in stage:
             if isinstance(nest, Reduction):
-                _deliver(evaluate, kernel, nest, totals[nest].result(within_row), row)
+                _deliver(evaluate, kernel, nest, totals[nest].result(), row)
             elif nest.write.buffer in self._set_aside:
                 row.held[nest.write.buffer] = self._set_aside[nest.write.buffer]
 
     def _scan(self, nest: RunningTotal, row: Point) -> None:
-        total = _Total.start(self._evaluate, nest, row.lanes.width)
+        total = Total(self._evaluate, nest, row.lanes.width, across_lanes=False)
         for point in self._sweep(row, self._columns):
-            total.add(self._evaluate(nest.value, point), None)
-            self._evaluate.store(nest.write, total.result(across_lanes=False), point)
+            total.add(point)
+            self._evaluate.store(nest.write, total.result(), point)
 
     def _scatter(self, nest: ScatteredWrite, start: Point, rows: Sequence[Span]) -> None:
         evaluate = self._evaluate

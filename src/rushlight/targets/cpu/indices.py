@@ -37,8 +37,9 @@ class Indices:
         """A size that is not negative, as one symbol: expressions made from it stay small."""
         return size if isinstance(size, int | Symbol) else self.bind(self.value(size))
 
-    def loop(self, count: Size) -> Iterator[Size]:
-        if isinstance(count, int) and count <= 1:
+    def loop(self, count: Size, unroll: int = 1) -> Iterator[Size]:
+        """A count that is known, and is at most `unroll`, needs no loop."""
+        if isinstance(count, int) and count <= unroll:
             yield from range(count)
         else:
             never_empty = sizes.bounds(count)[0] >= 1

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rushlight.ir import sizes
-from rushlight.ir.sizes import Size
+from rushlight.ir.sizes import Shape, Size
 from rushlight.ir.types import DType
 from rushlight.loops.expressions import Buffer, Expression
 from rushlight.loops.nests import Tiling
@@ -15,7 +15,9 @@ from rushlight.targets.cpu.access import Lanes
 from rushlight.targets.cpu.evaluator import CACHE_LINE, Evaluator, Point
 from rushlight.targets.cpu.indices import lane_axis
 from rushlight.targets.cpu.product import Panels
-from rushlight.targets.cpu.sweep import Span, sweep, turned_tile
+from rushlight.targets.cpu.sweep import Span, steps, sweep, turned_tile
+
+_UNROLLED_TAPS, _UNROLLED_VECTORS = 3, 8
 
 
 def place_within(spans: Sequence[Span]) -> Size:
@@ -41,22 +43,23 @@ class Packed:
 
     @staticmethod
     def allocate(
-        evaluate: Evaluator, dtype: DType, depth: Size, columns: Size, in_panels: bool
+        evaluate: Evaluator, dtype: DType, depth: Shape, columns: Size, in_panels: bool
     ) -> Packed:
         """Whole panels lie together if `in_panels`; otherwise whole rows do."""
         lanes = evaluate.machine.lanes(dtype)
-        panel, depth = lanes * evaluate.machine.tile[1], sizes.round_up(depth, lanes)
+        panel = lanes * evaluate.machine.tile[1]
+        rows = sizes.product([sizes.round_up(depth[0], lanes), *depth[1:]])  # Whole turned tiles.
         if in_panels:
             # The extra row keeps the panels from all starting in one cache set.
-            stride = (depth + 1) * panel
+            stride = (rows + 1) * panel
             return Packed(
                 evaluate.scratch(dtype, stride * sizes.ceil_divide(columns, panel)),
                 panel,
                 panel,
                 stride,
             )
-        stride = padded_stride(columns, dtype)
-        return Packed(evaluate.scratch(dtype, stride * depth + panel), panel, stride, panel)
+        stride = padded_stride(columns + lanes - 1, dtype)
+        return Packed(evaluate.scratch(dtype, stride * rows), panel, stride, panel)
 
     def _offset(self, row: Size, column: Size) -> Size:
         if self.panel_stride == self.panel:
@@ -73,22 +76,34 @@ class Packed:
     ) -> Panels:
         """Vectors are stored whole and in order, so what spills over an end is overwritten."""
         indices, width = evaluate.indices, evaluate.machine.lanes(node.dtype)
-        region, last = evaluate.regions[self.buffer], columns[-1]
-        if len(depth) == len(columns) == 1 and lies_across(node, last.axis, depth[0].axis):
-            for along in last.in_blocks(indices, width):
-                for across in depth[0].in_blocks(indices, width):
-                    column = along.start - last.start + lane_axis(width)
-                    for k, vector in enumerate(
-                        turned_tile(evaluate, node, point, along, across, width)
-                    ):
-                        region.store(
-                            self._offset(across.start - depth[0].start + k, column),
-                            vector,
-                            Lanes.all(width),
-                        )
+        region, every_lane = evaluate.regions[self.buffer], Lanes.all(width)
+        row, column = place_within(depth), place_within(columns)
+        (first, *taps), (*outer, last) = depth, columns
+        if lies_across(node, last.axis, first.axis):
+            for start in steps(indices, point, [*taps, *outer]):
+                for along in last.in_blocks(indices, width):
+                    for across in first.in_blocks(indices, width):
+                        tile = turned_tile(evaluate, node, start, along, across, width)
+                        for k, vector in enumerate(tile):
+                            at = start.moved(
+                                {
+                                    first.axis: across.start + k,
+                                    last.axis: along.start + lane_axis(width),
+                                }
+                            )
+                            region.store(
+                                self._offset(at.at(row), at.at(column)), vector, every_lane
+                            )
         else:
-            row, column = place_within(depth), place_within(columns)
-            for inner in sweep(evaluate, point, [*depth, *columns], Tiling(last.axis), width):
-                offset = self._offset(inner.at(row), inner.at(column))
-                region.store(offset, evaluate(node, inner), Lanes.all(width))
+            if outer:  # Short rows of an image, whose padding shows once they are written out.
+                taps[-1:] = [replace(span, unroll=_UNROLLED_TAPS) for span in taps[-1:]]
+                last = replace(last, unroll=_UNROLLED_VECTORS)
+            for at in sweep(
+                evaluate, point, [first, *taps, *outer, last], Tiling(last.axis), width
+            ):
+                if not taps:
+                    evaluate.prefetch(node, at, first.axis)
+                region.store(
+                    self._offset(at.at(row), at.at(column)), evaluate(node, at), every_lane
+                )
         return Panels(region.base, self.row_stride, self.panel_stride)

@@ -27,6 +27,7 @@ from rushlight.targets.cpu.llvm import (
 from rushlight.targets.cpu.machine import Machine
 
 _UNROLL = 4
+_SHORTER = 2
 
 
 @dataclass(frozen=True)
@@ -65,10 +66,11 @@ def multiply(
     """
     machine, value = evaluate.machine, evaluate.indices.value
     rows, depth, columns = shape
+    panel = machine.tile[1] * machine.lanes(dtype.compute)
     variant = _Variant(
         dtype,
         contiguous=left.column_stride == 1,
-        packed_stride=right.row_stride if isinstance(right.row_stride, int) else None,
+        packed_stride=panel if right.row_stride == panel else None,
         prefetched_rows=-(-machine.tile[0] // streamed_panels)
         if streamed_panels and left.column_stride == 1
         else 0,
@@ -118,16 +120,25 @@ class _BlockProduct:
         self.vector = self.element.times(machine.lanes(variant.dtype.compute))
 
     def write(self) -> None:
-        b, lanes = self.b, self.vector.lanes
-        panels = b.binary("udiv", self.vectors, self.width)
-        for top in b.loop(0, self.rows, self.height):
-            for panel in b.loop(0, panels):
-                self._tile(top, panel, b.constant(I64, 0), self.width)
-            for vector in b.loop(0, self.vectors - panels * self.width):
-                self._tile(top, panels, vector * lanes, 1)
+        """The last rows go in one or two short tiles, if that wastes less than a full one."""
+        b, short = self.b, self.height - _SHORTER
+        over = b.binary("urem", self.rows, self.height)
+        in_two = (over <= short - _SHORTER) & (self.rows > self.height)
+        last_rows = b.select(
+            over.equals(0) | (over > short), 0, b.select(in_two, over + self.height, over)
+        )
+        seam, panels = self.rows - last_rows, b.binary("udiv", self.vectors, self.width)
+        for start, stop, height in ((0, seam, self.height), (seam, self.rows, short)):
+            for top in b.loop(start, stop, height):
+                for panel in b.loop(0, panels):
+                    self._tile(top, height, panel, b.constant(I64, 0), self.width)
+                for vector in b.loop(0, self.vectors - panels * self.width):
+                    self._tile(top, height, panels, vector * self.vector.lanes, 1)
         b.finish()
 
-    def _tile(self, top: Register, panel: Register, column: Register, width: int) -> None:
+    def _tile(
+        self, top: Register, height: int, panel: Register, column: Register, width: int
+    ) -> None:
         """One tile of the result, held in registers while the whole depth goes by."""
         b, lanes, ahead = self.b, self.vector.lanes, self.variant.prefetched_rows
 
@@ -135,8 +146,8 @@ class _BlockProduct:
             return b.offset(self.left, self.stored, number * self.left_stride)
 
         # Rows past the end repeat the last one, and their results land in slack.
-        rows = [row(b.intrinsic("smin", top + r, self.rows - 1)) for r in range(self.height)]
-        turn = b.binary("urem", panel * ahead, self.height) + top + self.height
+        rows = [row(b.intrinsic("smin", top + r, self.rows - 1)) for r in range(height)]
+        turn = b.binary("urem", panel * ahead, self.height) + top + height
         coming = [row(turn + r) for r in range(ahead)]
         packed = b.offset(self.right, self.element, panel * self.panel_stride + column)
         sums = [[b.variable(self.vector, 0.0) for _ in range(width)] for _ in rows]

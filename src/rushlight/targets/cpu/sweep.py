@@ -28,6 +28,8 @@ class Span:
     axis: Axis
     start: Size
     count: Size
+    unroll: int = 1
+    """Up to how many steps, or vectors, are written out one by one. That decides their guards."""
 
     @staticmethod
     def whole(axis: Axis) -> Span:
@@ -63,7 +65,7 @@ def steps(indices: Indices, point: Point, spans: Sequence[Span]) -> Iterator[Poi
         yield point.moved({})
         return
     first, *rest = spans
-    for k in indices.loop(first.count):
+    for k in indices.loop(first.count, first.unroll):
         yield from steps(indices, point.moved({first.axis: first.start + k}), rest)
 
 
@@ -78,7 +80,7 @@ def _first_lanes(indices: Indices, count: Size, width: int) -> Lanes:
 def vectors(indices: Indices, point: Point, span: Span, width: int) -> Iterator[Point]:
     """Whole vectors, and then a masked one for what is left."""
     lane, whole, left = lane_axis(width), indices.named(span.count // width), span.count % width
-    for k in indices.loop(whole):
+    for k in indices.loop(whole, span.unroll):
         yield point.moved({span.axis: span.start + k * width + lane}, Lanes.all(width))
     for _ in indices.when_positive(left):
         yield point.moved(
