@@ -138,3 +138,47 @@ def test_overlap_between_widths_is_refused():
     with pytest.raises(rushlight.InputError, match="overlap"):
         Compiled(write_then_read)(x, x.view(torch.uint8))
     assert x.tolist() == [1] * 8
+
+
+def test_a_view_of_another_width_starts_where_its_input_does(target):
+    calls = [(torch.randn(n + 4)[4:],) for n in (6, 10)]
+    check(lambda x: x.view(torch.int16)[1:], *calls, target=target)
+
+
+def test_views_of_a_result_whose_operand_had_an_offset(target):
+    def function(x, y):
+        result = torch.select_scatter(x[1:], y[0], 0, 1)
+        return result[0], result[1]
+
+    check(function, *CALLS, target=target)
+
+
+def test_as_strided_sees_the_whole_storage(target):
+    def function(x, y):
+        flat = (x + y).view(-1)
+        return (
+            flat[:2].as_strided((5,), (1,)) * 2,
+            torch.as_strided_copy(flat[3:6], (2, 4), (5, 2)),
+            torch.as_strided_scatter(x * 1, y[:2, :2], (2, 2), (7, 2), 3),
+        )
+
+    check(function, *CALLS, target=target)
+
+
+def test_dropout_outside_training_is_its_input(target):
+    check(
+        lambda x, y: torch.nn.functional.dropout(x, 0.5, False).add_(y) * 1, *CALLS, target=target
+    )
+
+
+def test_overlap_is_noticed_in_a_graph_with_gradients():
+    def function(weight, written, read):
+        written.add_(1)
+        return weight * read
+
+    weight, base = torch.ones(4, requires_grad=True), torch.zeros(6)
+    compiled = Compiled(function, dynamic=False)
+    assert compiled(weight, torch.zeros(4), torch.zeros(4)).tolist() == [0] * 4
+    with pytest.raises(rushlight.UnsupportedError, match="overlapping inputs"):
+        compiled(weight, base[:4], base[2:])
+    assert not base.any()

@@ -287,3 +287,18 @@ def test_the_demo_runs_with_no_compiler_and_no_import(tmp_path):
     done = subprocess.run([sys.executable, demo], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "matches eager" in done.stdout
+
+
+def test_python_integers_do_not_wrap(target):
+    def function(x, seed):
+        return x + (seed * 6364136223846793005 + 1) % 1000003
+
+    check(function, (torch.ones(3), 12345), (torch.ones(5), 987654321), target=target)
+
+
+def test_a_number_read_from_a_tensor_is_named():
+    def function(x):
+        return x * (x.sum().item() + 1)
+
+    with pytest.raises(rushlight.UnsupportedError, match="depends on data"):
+        Compiled(function)(torch.ones(3))

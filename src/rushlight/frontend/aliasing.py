@@ -139,6 +139,7 @@ class Functionaliser:
         last = meta.offset + flatten([size - 1 for size in meta.shape], meta.strides)
         # The memory around an input is out of our sight, and so is the input's place within it.
         outside = x.argument is not None and (explicit_offset or not known_le(last + 1, count))
+        outside |= root.offset != 0
         if order is None or outside or x.storage.shared or root.dtype != meta.dtype:
             raise CannotTraceError("as_strided may reach beyond its operand")
         in_order = Meta.contiguous(root.dtype, [root.shape[axis] for axis in order])

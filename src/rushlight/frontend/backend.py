@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -22,7 +23,9 @@ from rushlight.frontend.overlap import Overlap, find_overlaps
 from rushlight.frontend.recorder import Recorder
 from rushlight.frontend.rules import RULES
 from rushlight.frontend.symbols import Symbols
-from rushlight.frontend.trace import leaves
+from rushlight.frontend.trace import NeedsAotError, Unsupported, leaves
+
+_TANGENTS = "forward-mode differentiation"
 
 
 def backend(
@@ -35,12 +38,9 @@ def backend(
     try:
         chosen = Options.parse(mode, options)
         if not _needs_autograd(module):
-            compilation = _Compilation(module, chosen)
-            if not compilation.capture.needs_aot:
-                return compilation.finish()
-        return compat.through_aot_autograd(
-            module, inputs, lambda graph: _Compilation(graph, chosen).finish()
-        )
+            with contextlib.suppress(NeedsAotError):
+                return _Compilation(module, chosen, from_aot=False).finish()
+        return _through_aot(module, inputs, chosen)
     except (InputError, UnsupportedError) as error:
         # Dynamo would wrap the error in one of its own, or suppress it. The call that follows at
         # once is out of Dynamo's reach.
@@ -53,20 +53,51 @@ def _refuse(error: type[Exception], message: str, *_: Any) -> NoReturn:
 
 def _needs_autograd(module: fx.GraphModule) -> bool:
     """Whether the graph needs gradients, or holds tensors that only AOTAutograd can unwrap."""
-    return any(
-        compat.is_traceable_wrapper_subclass(value)
-        or (node.op != "placeholder" and compat.starts_or_extends_autograd(value, node))
-        for node in module.graph.nodes
-        for value in leaves(compat.example_value(node))
-        if isinstance(value, torch.Tensor)
+    grad_mode = torch.is_grad_enabled()
+    for node in module.graph.nodes:
+        if node.target is compat.SET_GRAD_ENABLED:
+            grad_mode = node.args[0]
+        for value in leaves(compat.example_value(node)):
+            if compat.is_traceable_wrapper_subclass(value) or (
+                isinstance(value, torch.Tensor)
+                and node.op != "placeholder"
+                and compat.starts_or_extends_autograd(value, node, grad_mode)
+            ):
+                return True
+    return False
+
+
+def _in_pytorch(module: fx.GraphModule, options: Options, why: str, args: Sequence[Any]) -> Any:
+    options.report([Unsupported(why, None)], whole_graph=True)
+    return module.forward(*args)
+
+
+def _through_aot(
+    module: fx.GraphModule, inputs: Sequence[Any], options: Options
+) -> Callable[..., Any]:
+    compiled, written = compat.through_aot_autograd(
+        module, inputs, lambda graph: _Compilation(graph, options, from_aot=True).finish()
     )
+    plain = [k for k, x in enumerate(inputs) if type(x) in (torch.Tensor, torch.nn.Parameter)]
+    targets = {place for place, k in enumerate(plain) if k in written}
+
+    def call(*args: Any) -> Any:
+        if compat.has_tangents(args):
+            return _in_pytorch(module, options, _TANGENTS, args)
+        # AOTAutograd has already reordered the reads and writes, as if no two inputs overlapped.
+        if targets and find_overlaps([args[k] for k in plain], targets):
+            why = "a write to overlapping inputs in a graph that AOTAutograd has rewritten"
+            return _in_pytorch(module, options, why, args)
+        return compiled(*args)
+
+    return call
 
 
 class _Compilation:
     """One FX graph, on its way from capture to a function that runs it."""
 
-    def __init__(self, module: fx.GraphModule, options: Options) -> None:
-        self._module, self._options = module, options
+    def __init__(self, module: fx.GraphModule, options: Options, from_aot: bool) -> None:
+        self._module, self._options, self._from_aot = module, options, from_aot
         self._examples = [*map(compat.example_value, module.graph.find_nodes(op="placeholder"))]
         self._symbols = Symbols(compat.shape_env_of(self._examples))
         self._recorder = Recorder(self._symbols, whole=RULES)
@@ -75,7 +106,7 @@ class _Compilation:
 
     def _captured(self, overlaps: Sequence[Overlap]) -> Capture:
         self._dump.stage("fx", self._module.graph)
-        return Capture(self._module, self._examples, self._recorder, overlaps)
+        return Capture(self._module, self._examples, self._recorder, overlaps, self._from_aot)
 
     def _compiled(self, capture: Capture, overlaps: Sequence[Overlap]) -> Caller | None:
         trace, signature = self._dump.stage("aten", capture.trace), capture.signature
@@ -101,7 +132,14 @@ class _Compilation:
         positions = [k for k, x in enumerate(self._examples) if isinstance(x, torch.Tensor)]
         attributes, final_grad_mode = self.capture.attributes, self.capture.final_grad_mode
 
+        if self._from_aot:
+            # No guard stands before these graphs: hooks may hand back a saved tensor with other
+            # strides, and a gradient may be a tensor of zeros that has no memory.
+            run = functools.partial(caller.run_conformed, run)
+
         def call(*args: Any) -> Any:
+            if compat.has_tangents(args):
+                return _in_pytorch(self._module, self._options, _TANGENTS, args)
             results = run(args, [args[k] for k in positions] + attributes)
             if final_grad_mode is not None:
                 torch.set_grad_enabled(final_grad_mode)

@@ -11,6 +11,7 @@ import torch
 
 from rushlight.errors import InputError, InternalError
 from rushlight.frontend import compat
+from rushlight.frontend.overlap import may_overlap_itself
 from rushlight.frontend.signature import Returned, Signature
 from rushlight.frontend.symbols import Scalar, Symbols
 from rushlight.frontend.trace import Meta, leaves, map_leaves
@@ -19,6 +20,7 @@ from rushlight.ir.sizes import Expr, Size, Symbol, evaluate
 from rushlight.runtime.program import Runnable
 
 Reader = Callable[[Sequence[Any]], Any]
+Ints = tuple[int, ...]
 
 
 def symbol_readers(examples: Sequence[Any]) -> dict[Any, Reader]:
@@ -36,12 +38,13 @@ def symbol_readers(examples: Sequence[Any]) -> dict[Any, Reader]:
 
     for position, example in enumerate(examples):
         offer(example, operator.itemgetter(position))
-    for position, example in enumerate(examples):
-        if isinstance(example, torch.Tensor):
-            offer(compat.item_of_scalar_input(example), read(position, torch.Tensor.item))
+    tensors = [(k, x) for k, x in enumerate(examples) if isinstance(x, torch.Tensor)]
+    for position, example in tensors:
+        offer(compat.item_of_scalar_input(example), read(position, torch.Tensor.item))
+    for method in (torch.Tensor.size, torch.Tensor.stride):
+        for position, example in tensors:
             for axis in range(example.dim()):
-                offer(example.size(axis), read(position, torch.Tensor.size, axis))
-                offer(example.stride(axis), read(position, torch.Tensor.stride, axis))
+                offer(method(example, axis), read(position, method, axis))
     return readers
 
 
@@ -75,6 +78,7 @@ class Caller:
         results = list(leaves(signature.results))
         views = [r.view for r in results if isinstance(r, Returned) and r.view]
         metas = list(dict.fromkeys([*signature.fresh, *views]))
+        self._conformed = functools.lru_cache(maxsize=256)(self._input_layouts)
         sizes = [*results, *(s for m in metas for s in (*m.shape, *m.strides, m.offset))]
         needed = {s for size in sizes if isinstance(size, Expr) for s in size.symbols}
         read = [symbol for symbol in {*needed, *program.symbols} if symbol not in given]
@@ -116,6 +120,26 @@ class Caller:
         fresh = [(*_concrete(meta, bound)[:2], meta.dtype) for meta in self._signature.fresh]
         return bound, [bound[symbol] for symbol in self._program.symbols], fresh
 
+    def _input_layouts(self, *values: int) -> list[tuple[Ints, Ints]]:
+        bound = self._bind(*values)[0]
+        return [_concrete(meta, bound)[:2] for meta in self._signature.inputs]
+
+    def run_conformed(
+        self, run: Callable[..., Any], args: Sequence[Any], tensors: list[torch.Tensor]
+    ) -> Any:
+        """`run`, on copies of the tensors that are not laid out as the code expects."""
+        layouts = self._conformed(*[read(args) for read in self._readers])
+        metas = self._signature.inputs
+        usable = [
+            conform(tensor, meta.dtype, *layout)
+            for tensor, meta, layout in zip(tensors, metas, layouts, strict=True)
+        ]
+        results = run(args, usable)
+        for k in self._signature.mutated:
+            if usable[k] is not tensors[k]:
+                tensors[k].detach().copy_(usable[k])
+        return results
+
     def run(
         self, args: Sequence[Any], tensors: list[torch.Tensor], given: Sequence[int] = ()
     ) -> Any:
@@ -137,7 +161,7 @@ class Caller:
             if result.view is None:
                 return base
             shape, strides, offset = _concrete(result.view, bound)
-            offset += int(base.storage_offset())
+            offset += int(base.storage_offset()) * base.itemsize // result.view.dtype.itemsize
             if base.dtype != result.view.dtype:
                 storage = base.untyped_storage()
                 return base.new_empty(0, dtype=result.view.dtype).set_(
@@ -155,8 +179,25 @@ class Caller:
         return map_leaves(rebuild, self._signature.results)
 
 
-def _concrete(meta: Meta, bound: dict[Symbol, int]) -> tuple[tuple[int, ...], tuple[int, ...], int]:
+def _concrete(meta: Meta, bound: dict[Symbol, int]) -> tuple[Ints, Ints, int]:
     shape, strides = (
         tuple(evaluate(s, bound) for s in sizes) for sizes in (meta.shape, meta.strides)
     )
     return shape, strides, evaluate(meta.offset, bound)
+
+
+def conform(tensor: torch.Tensor, dtype: torch.dtype, shape: Ints, strides: Ints) -> torch.Tensor:
+    """The tensor, or a copy of it, as plain memory with these strides."""
+    if (tensor.dtype, tensor.shape, tensor.is_cpu) != (dtype, shape, True):
+        raise InputError(
+            f"expected {dtype}{list(shape)} on the CPU,"
+            f" not {tensor.dtype}{list(tensor.shape)} on {tensor.device}"
+        )
+    if compat.is_plain(tensor) and (tensor.stride() == strides or not tensor.numel()):
+        return tensor
+    copy = compat.empty_strided(shape, strides, dtype)
+    distinct = tuple(slice(None if step else 1) for step in strides)
+    if may_overlap_itself(copy[distinct]):
+        raise InputError(f"expected a tensor with the strides {strides}, not {tensor.stride()}")
+    copy[distinct].copy_(tensor.detach()[distinct])
+    return copy

@@ -57,7 +57,11 @@ def _name(node: fx.Node) -> str:
 
 
 class Capture:
-    """One reading of a graph. If `obstacles` is not empty afterwards, the trace is of no use."""
+    """One reading of a graph. If `obstacles` is not empty afterwards, the trace is of no use.
+
+    Unless it is the `last_resort`, it raises `NeedsAotError` at an obstacle that AOTAutograd may
+    remove, before any later call can change PyTorch's state.
+    """
 
     def __init__(
         self,
@@ -65,16 +69,15 @@ class Capture:
         examples: Sequence[Any],
         recorder: Recorder,
         overlaps: Sequence[Overlap] = (),
+        last_resort: bool = True,
     ) -> None:
         self.obstacles: list[Unsupported] = []
-        self.needs_aot = False
-        """Whether there are obstacles that AOTAutograd may remove."""
         self.attributes: list[torch.Tensor] = []
         """Tensors that the module holds. They follow the call's own as arguments."""
         self.wrapped_floats: dict[Any, int] = {}
         """The tensor argument in which Dynamo passes each symbolic float."""
         self.final_grad_mode: bool | None = None
-        self._recorder = recorder
+        self._recorder, self._last_resort = recorder, last_resort
         self._functionaliser = Functionaliser()
         self._inputs: list[tuple[Tensor, Storage]] = []
         self._arguments: list[Alias] = []
@@ -113,7 +116,8 @@ class Capture:
         return close_trace(self._functionaliser, self._inputs, self._arguments, results)
 
     def _blocked(self, error: CannotTraceError, source: Source | None, call: str = "") -> None:
-        self.needs_aot |= isinstance(error, NeedsAotError)
+        if isinstance(error, NeedsAotError) and not self._last_resort:
+            raise error
         self.obstacles.append(Unsupported(f"{call} ({error})" if call else str(error), source))
 
     def _resolve(self, tree: Any) -> Any:
@@ -156,6 +160,8 @@ class Capture:
         symbols = self._recorder.symbols
         if isinstance(example, torch.Tensor):
             return Alias(Storage(Tensor(meta_of(example, symbols), opaque=True)))
+        if isinstance(example, _NUMBERS) and compat.hint(example) is None:
+            raise CannotTraceError("a size or a number that depends on data")
         return symbols.converted(example)
 
     def _visit(self, node: fx.Node) -> Any:

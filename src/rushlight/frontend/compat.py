@@ -14,6 +14,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.backends.common import aot_autograd
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
@@ -142,7 +143,7 @@ def makes_data_dependent_size(node: torch.fx.Node) -> bool:
     return bool(node.meta.get("unbacked_bindings"))
 
 
-def starts_or_extends_autograd(result: torch.Tensor, node: torch.fx.Node) -> bool:
+def starts_or_extends_autograd(result: torch.Tensor, node: torch.fx.Node, grad_mode: bool) -> bool:
     """Whether a node's fake result has a place in an autograd graph that its operands lack.
 
     A view of a parameter, taken without gradients, still says that it requires them.
@@ -150,8 +151,15 @@ def starts_or_extends_autograd(result: torch.Tensor, node: torch.fx.Node) -> boo
     if not result.requires_grad:
         return False
     if any(result is example_value(operand) for operand in node.all_input_nodes):
-        return torch.is_grad_enabled()
-    return not result._is_view() or torch.is_grad_enabled()
+        return grad_mode
+    return not result._is_view() or grad_mode
+
+
+def has_tangents(args: Sequence[Any]) -> bool:
+    """Whether any argument is a dual tensor of forward-mode differentiation."""
+    return forward_ad._current_level >= 0 and any(
+        isinstance(x, torch.Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in args
+    )
 
 
 def shape_env_of(examples: Sequence[Any]) -> Any:
@@ -202,8 +210,12 @@ def item_of_scalar_input(tensor: Any) -> Any:
 
 def through_aot_autograd(
     module: torch.fx.GraphModule, inputs: Sequence[Any], compiler: Callable[..., Any]
-) -> Callable[..., Any]:
-    """Let AOTAutograd make ATen graphs of the forward and backward passes, for `compiler`."""
+) -> tuple[Callable[..., Any], set[int]]:
+    """Let AOTAutograd make ATen graphs of the forward and backward passes, for `compiler`.
+
+    Gives the function that runs them, and the positions of the inputs that it may write to.
+    """
+    written: set[int] = set()
 
     def boxed(graph: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
         compiled = compiler(graph)
@@ -214,5 +226,16 @@ def through_aot_autograd(
         call._boxed_call = True  # type: ignore[attr-defined]
         return call
 
+    def forward(graph: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+        metadata: Any = torch._guards.TracingContext.get().fw_metadata
+        writes = [info.mutates_data for info in metadata.input_info]
+        if len(writes) != len(inputs):  # It has merged inputs that share memory.
+            writes = [any(writes)] * len(inputs)
+        written.update(k for k, write in enumerate(writes) if write)
+        return boxed(graph, examples)
+
+    compile_all = aot_autograd(
+        fw_compiler=forward, bw_compiler=boxed, keep_inference_input_mutations=True
+    )
     with _whole_upsampling():
-        return aot_autograd(fw_compiler=boxed)(module, inputs)
+        return compile_all(module, inputs), written

@@ -47,7 +47,7 @@ def _end(tensor: torch.Tensor) -> int:
     return tensor.data_ptr() + (last + 1) * tensor.element_size()
 
 
-def _may_overlap_itself(tensor: torch.Tensor) -> bool:
+def may_overlap_itself(tensor: torch.Tensor) -> bool:
     if tensor.is_contiguous():
         return False
     reach = 0
@@ -73,7 +73,7 @@ def find_overlaps(tensors: Sequence[torch.Tensor], written: Collection[int]) -> 
                 Overlap(tuple(group))
                 for group in groups
                 if any(member in written for member in group)
-                and (len(group) > 1 or _may_overlap_itself(tensors[group[0]]))
+                and (len(group) > 1 or may_overlap_itself(tensors[group[0]]))
             ),
             key=lambda overlap: overlap.members,
         )

@@ -157,10 +157,10 @@ class _Recording(compat.TorchDispatchMode):
             return op(*args, **kwargs)  # It only asks about metadata.
         ordered = in_schema_order(op, args, kwargs)
         with self:
-            if op not in self.recorder.whole and compat.is_composite(op):
+            in_pieces = op not in self.recorder.whole and compat.is_composite(op)
+            result = respell(op, ordered, in_pieces)
+            if result is NotImplemented and in_pieces:
                 result = op.decompose(*args, **kwargs)
-            else:
-                result = respell(op, ordered)
         if result is not NotImplemented:
             return result
         if torch.Tag.data_dependent_output in op.tags and compat.known_value(args[0]) is None:

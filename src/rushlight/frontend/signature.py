@@ -61,10 +61,13 @@ def close_trace(
             # Nothing can tell that this was a view, so the rest of its base need not exist.
             outputs.append((functionaliser.read(alias), replace(meta, offset=0)))
             return Returned(True, len(outputs) - 1)
+        root = storage.value.meta
         if storage not in bases:
             bases[storage] = len(outputs)
-            outputs.append((storage.value, storage.value.meta))
-        return Returned(True, bases[storage], None if alias.views == () else meta)
+            outputs.append((storage.value, replace(root, offset=0)))
+        start = root.offset * root.dtype.itemsize // meta.dtype.itemsize
+        view = replace(meta, offset=meta.offset - start) if alias.views else None
+        return Returned(True, bases[storage], view)
 
     described = {alias: returned(alias) for alias in aliases}
     mutated = [k for k, (_, storage) in enumerate(inputs) if storage.written]

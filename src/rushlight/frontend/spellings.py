@@ -8,7 +8,12 @@ import torch
 
 from rushlight.frontend import compat
 from rushlight.frontend.compat import OpOverload
-from rushlight.frontend.trace import NeedsAotError, as_python_call, written_positions
+from rushlight.frontend.trace import (
+    CannotTraceError,
+    NeedsAotError,
+    as_python_call,
+    written_positions,
+)
 
 aten = torch.ops.aten
 
@@ -49,12 +54,32 @@ def _multiply_add(a: torch.Tensor, b: Any, c: torch.Tensor) -> torch.Tensor:
     return torch.addcmul(c, a, b) if isinstance(b, torch.Tensor) else torch.add(c, a, alpha=b)
 
 
+def _dropout(x: torch.Tensor, probability: float, training: bool) -> Any:
+    # Eager returns its very input here, where the decomposition makes a copy.
+    return x if not training or probability == 0 else NotImplemented
+
+
+def _as_strided_scatter(x: torch.Tensor, source: torch.Tensor, *view: Any) -> torch.Tensor:
+    x.as_strided(*view)  # This is refused if it would reach memory that a copy of `x` lacks.
+    result = x.clone()
+    if x.storage_offset() != 0 or result.stride() != x.stride():
+        raise CannotTraceError("as_strided may reach beyond its operand")
+    result.as_strided(*view).copy_(source)
+    return result
+
+
 _SPELLINGS: dict[OpOverload, Callable[..., Any]] = {
     aten.split.Tensor: _split,
     aten.unsafe_split.Tensor: _split,
     aten.split_with_sizes.default: _pieces,
     aten.unsafe_split_with_sizes.default: _pieces,
     aten.unbind.int: _unbind,
+    aten.dropout.default: _dropout,
+    aten.feature_dropout.default: _dropout,
+    aten.as_strided_copy.default: lambda x, *view: x.as_strided(*view).clone(
+        memory_format=torch.contiguous_format
+    ),
+    aten.as_strided_scatter.default: _as_strided_scatter,
     aten.native_batch_norm.default: _batch_norm,
     aten._native_batch_norm_legit.default: _batch_norm,
 }
@@ -74,10 +99,12 @@ def pure_twin(op: OpOverload) -> OpOverload | None:
     return next((t for t in twins if not written_positions(t) and inputs(t) == inputs(op)), None)
 
 
-def respell(op: OpOverload, args: Sequence[Any]) -> Any:
+def respell(op: OpOverload, args: Sequence[Any], composite: bool) -> Any:
     """Do what `op` does by calling other ops, or return NotImplemented if it stays as it is."""
     if op in _SPELLINGS:
         return _SPELLINGS[op](*args)
+    if composite:
+        return NotImplemented
     if op.name() == "prims::fma":
         return _multiply_add(*args)
     written = written_positions(op)

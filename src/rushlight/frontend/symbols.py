@@ -40,6 +40,22 @@ _INTEGER_FUNCTIONS: dict[str, Callable[[Any, Any], Size]] = {
 }
 
 
+def _may_wrap(size: Size) -> bool:
+    """Whether 64 bits may not hold a Python integer, as in a hash or a random number generator.
+
+    A product of tensors' sizes counts elements, and so does not. A free integer may be negative.
+    """
+    return any(
+        atoms
+        and (
+            abs(scale) >= 2**31
+            or (min(atom.low for atom in atoms) == -math.inf and (len(atoms) > 1 or abs(scale) > 1))
+            or max(map(atoms.count, atoms)) > 2
+        )
+        for atoms, scale in sizes.terms(size)
+    )
+
+
 class Symbols:
     """Converts one graph's symbolic numbers, and remembers the way back."""
 
@@ -101,7 +117,10 @@ class Symbols:
             self.originals[symbol] = expression
             return symbol
         if name in _INTEGER_FUNCTIONS and all(arg.is_integer for arg in args):
-            return functools.reduce(_INTEGER_FUNCTIONS[name], map(self._convert, args))
+            operands = [*map(self._convert, args)]
+            if name not in ("Add", "Mul") and any(map(_may_wrap, operands)):
+                return None
+            return functools.reduce(_INTEGER_FUNCTIONS[name], operands)
         if name in ("Pow", "PowByNatural") and args[1].is_Integer and args[1] >= 0:
             return sizes.product([self._convert(args[0])] * int(args[1]))
         if name == "Identity":

@@ -1,0 +1,71 @@
+"""Where compiled graphs meet autograd."""
+
+import pytest
+import torch
+from harness import Compiled, assert_same
+from torch.autograd import forward_ad
+
+import rushlight
+from rushlight.errors import FallbackWarning
+
+
+def gradient(function, x):
+    x = x.clone().requires_grad_()
+    function(x).sum().backward()
+    return x.grad
+
+
+def test_a_gradient_of_zeros_that_has_no_memory(target):
+    compiled = Compiled(lambda x: x * x, target)
+    assert gradient(lambda x: compiled(x).sgn(), torch.randn(5)).tolist() == [0] * 5
+
+
+def test_hooks_may_change_the_strides_of_saved_tensors(target):
+    def function(x):
+        return (x.T * 2).sin() * x.T[:1].expand(x.T.shape)
+
+    compiled = Compiled(function, target)
+    for x in (torch.randn(3, 5), torch.randn(6, 4)):
+        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.contiguous, lambda x: x):
+            ours = gradient(compiled, x)
+        assert_same(ours, gradient(function, x))
+
+
+def test_gradients_switched_on_inside_the_graph(target):
+    def function(x):
+        with torch.enable_grad():
+            return x.view(-1) + 1
+
+    with torch.no_grad():
+        x = torch.ones(2, 3, requires_grad=True)
+        result = Compiled(function, target)(x)
+    result.sum().backward()
+    assert x.grad.tolist() == [[1] * 3] * 2
+
+
+def test_tangents_are_never_dropped():
+    x = torch.arange(3.0)
+    lenient, strict = (Compiled(lambda x: x * x, fallback=f) for f in ("warn", "error"))
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(x, torch.ones(3))
+        with pytest.warns(FallbackWarning, match="forward-mode"):
+            assert_same(forward_ad.unpack_dual(lenient(dual)).tangent, 2 * x)
+        with pytest.raises(rushlight.UnsupportedError, match="forward-mode"):
+            strict(dual)
+
+
+def test_a_function_transform_inside_the_graph(target):
+    def function(x):
+        return torch.func.jvp(torch.sin, (x,), (x * 2,))
+
+    x = torch.randn(5)
+    assert_same(Compiled(function, target, dynamic=False)(x), function(x))
+
+
+def test_assigning_to_data(target):
+    def step(weight, change):
+        weight.data = weight.data - change
+
+    weight = torch.nn.Parameter(torch.ones(3))
+    Compiled(step, target, dynamic=False, fallback="allow")(weight, torch.arange(3.0))
+    assert weight.tolist() == [1, 0, -1]
