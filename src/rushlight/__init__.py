@@ -1,5 +1,25 @@
-"""Rushlight, a PyTorch compiler. Use it as `torch.compile(model, backend="rushlight")`."""
+"""Rushlight, a PyTorch compiler: `torch.compile(model, backend="rushlight")`, or `export`."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
 
 from rushlight.errors import InputError, RushlightError, UnsupportedError
 
-__all__ = ["InputError", "RushlightError", "UnsupportedError"]
+if TYPE_CHECKING:
+    from rushlight.frontend.export.program import export
+    from rushlight.frontend.export.torch_mlir import export_and_import
+
+__all__ = ["InputError", "RushlightError", "UnsupportedError", "export", "export_and_import"]
+
+_HOMES = {"export": "frontend.export.program", "export_and_import": "frontend.export.torch_mlir"}
+"""These are imported on first use, since they import PyTorch."""
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'rushlight' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"rushlight.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from rushlight.frontend.compat import OpOverload
-from rushlight.frontend.recorder import Recipe, Slot
+from rushlight.frontend.recorder import Recipe, Slot, Step
 from rushlight.frontend.spellings import pure_twin
 from rushlight.frontend.trace import (
     Call,
@@ -29,7 +29,7 @@ from rushlight.frontend.trace import (
 )
 from rushlight.ir import ops
 from rushlight.ir.graph import Source
-from rushlight.ir.sizes import dense_order, flatten, known_le, product
+from rushlight.ir.sizes import dense_order, dense_strides, flatten, known_le, product
 
 aten = torch.ops.aten
 
@@ -91,20 +91,18 @@ class Functionaliser:
 
         for step in recipe.steps:
             metas = [slot and slot.meta for slot in step.results]
-            results = self._apply(step.op, map_leaves(resolve, step.args), metas)
+            results = self._apply(step, map_leaves(resolve, step.args), metas)
             for place, result in zip(step.results, results, strict=True):
                 if place and result:
                     slots.setdefault(place.number, result)
         return map_leaves(resolve, recipe.result)
 
-    def _apply(self, op: OpOverload, args: tuple[Any, ...], metas: list[Any]) -> list[Alias | None]:
+    def _apply(self, step: Step, args: tuple[Any, ...], metas: list[Any]) -> list[Alias | None]:
+        op = step.op
         if op is aten.copy_.default:
-            target, value = args[0], self.read(args[1])
-            if value.meta.type != target.meta.type:
-                value = self._emit(aten.copy.default, target.meta, self.read(target), value)
-            self.write(target, value)
-            return [target]
-        if op.is_view:
+            self.assign(*args[:2])
+            return [args[0]]
+        if step.is_view:
             if len(metas) != 1:
                 raise CannotTraceError(f"{op} makes several views")
             return [replace(args[0], views=self._chain(args[0], op, args[1:], metas[0]))]
@@ -167,6 +165,19 @@ class Functionaliser:
 
     def read(self, x: Alias) -> Tensor:
         return self._stages(x.storage.value, x.views)[-1]
+
+    def copy(self, x: Alias) -> Alias:
+        """The tensor's present value, in a dense storage of its own."""
+        meta = x.meta
+        order = dense_order(meta.shape, meta.strides)
+        dense = Meta(meta.dtype, meta.shape, dense_strides(meta.shape, order))
+        return Alias(Storage(self._emit(aten.alias.default, dense, self.read(x))))
+
+    def assign(self, target: Alias, source: Alias) -> None:
+        value = self.read(source)
+        if value.meta.type != target.meta.type:
+            value = self._emit(aten.copy.default, target.meta, self.read(target), value)
+        self.write(target, value)
 
     def write(self, x: Alias, value: Tensor) -> None:
         base = x.storage.value

@@ -102,14 +102,14 @@ class _Compilation:
         self._symbols = Symbols(compat.shape_env_of(self._examples))
         self._recorder = Recorder(self._symbols, whole=RULES)
         self._dump = Dump()
-        self.capture = self._captured(())
 
     def _captured(self, overlaps: Sequence[Overlap]) -> Capture:
         self._dump.stage("fx", self._module.graph)
         return Capture(self._module, self._examples, self._recorder, overlaps, self._from_aot)
 
     def _compiled(self, capture: Capture, overlaps: Sequence[Overlap]) -> Caller | None:
-        trace, signature = self._dump.stage("aten", capture.trace), capture.signature
+        trace, signature = capture.close(capture.results)
+        self._dump.stage("aten", trace)
         graph, externs = import_trace(
             trace, signature.layout, self._recorder, capture.wrapped_floats
         )
@@ -124,13 +124,14 @@ class _Compilation:
         )
 
     def finish(self) -> Callable[..., Any]:
-        caller = self._compiled(self.capture, ())
+        capture = self._captured(())
+        caller = self._compiled(capture, ())
         if caller is None:
             return self._module.forward
-        written = self.capture.signature.mutated
+        written = caller.mutated
         run = self._checking_overlap(caller, written) if written else caller.run
         positions = [k for k, x in enumerate(self._examples) if isinstance(x, torch.Tensor)]
-        attributes, final_grad_mode = self.capture.attributes, self.capture.final_grad_mode
+        attributes, final_grad_mode = capture.attributes, capture.final_grad_mode
 
         if self._from_aot:
             # No guard stands before these graphs: hooks may hand back a saved tensor with other

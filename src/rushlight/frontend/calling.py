@@ -11,13 +11,13 @@ import torch
 
 from rushlight.errors import InputError, InternalError
 from rushlight.frontend import compat
-from rushlight.frontend.overlap import may_overlap_itself
 from rushlight.frontend.signature import Returned, Signature
 from rushlight.frontend.symbols import Scalar, Symbols
+from rushlight.frontend.tensors import strided_view
 from rushlight.frontend.trace import Meta, leaves, map_leaves
 from rushlight.ir.graph import Node
 from rushlight.ir.sizes import Expr, Size, Symbol, evaluate
-from rushlight.runtime.program import Runnable
+from rushlight.runtime.program import Runnable, may_overlap_itself
 
 Reader = Callable[[Sequence[Any]], Any]
 Ints = tuple[int, ...]
@@ -75,6 +75,7 @@ class Caller:
         given: Sequence[Symbol] = (),
     ) -> None:
         self._program, self._preconditions, self._signature = program, preconditions, signature
+        self.mutated = signature.mutated
         results = list(leaves(signature.results))
         views = [r.view for r in results if isinstance(r, Returned) and r.view]
         metas = list(dict.fromkeys([*signature.fresh, *views]))
@@ -160,14 +161,7 @@ class Caller:
             base = (fresh if result.fresh else tensors)[result.position]
             if result.view is None:
                 return base
-            shape, strides, offset = _concrete(result.view, bound)
-            offset += int(base.storage_offset()) * base.itemsize // result.view.dtype.itemsize
-            if base.dtype != result.view.dtype:
-                storage = base.untyped_storage()
-                return base.new_empty(0, dtype=result.view.dtype).set_(
-                    storage, offset, shape, strides
-                )
-            return base.detach().as_strided(shape, strides, offset)
+            return strided_view(base, result.view.dtype, *_concrete(result.view, bound))
 
         def rebuild(leaf: Any) -> Any:
             if isinstance(leaf, Returned):
@@ -197,7 +191,7 @@ def conform(tensor: torch.Tensor, dtype: torch.dtype, shape: Ints, strides: Ints
         return tensor
     copy = compat.empty_strided(shape, strides, dtype)
     distinct = tuple(slice(None if step else 1) for step in strides)
-    if may_overlap_itself(copy[distinct]):
+    if may_overlap_itself(copy[distinct].shape, copy[distinct].stride()):
         raise InputError(f"expected a tensor with the strides {strides}, not {tensor.stride()}")
     copy[distinct].copy_(tensor.detach()[distinct])
     return copy

@@ -1,4 +1,4 @@
-"""Reads an FX graph, from Dynamo or from AOTAutograd, into a functional trace."""
+"""Reads an FX graph, from Dynamo, AOTAutograd or export, into a functional trace."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import functools
 import operator
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -41,7 +41,8 @@ def source_of(node: fx.Node) -> Source | None:
     """The innermost line that led to a node, outside PyTorch itself if there is one."""
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     frames = [frame for frame in frames if not frame[0].startswith(_TORCH_FOLDER)] or frames
-    return Source(frames[-1][0], int(frames[-1][1])) if frames else None
+    op = _name(node).removesuffix(".default")
+    return Source(frames[-1][0], int(frames[-1][1]), op) if frames else None
 
 
 @functools.cache
@@ -60,7 +61,8 @@ class Capture:
     """One reading of a graph. If `obstacles` is not empty afterwards, the trace is of no use.
 
     Unless it is the `last_resort`, it raises `NeedsAotError` at an obstacle that AOTAutograd may
-    remove, before any later call can change PyTorch's state.
+    remove, before any later call can change PyTorch's state. `tied` maps the position of an input
+    that is the very same tensor as an earlier one to that one's.
     """
 
     def __init__(
@@ -70,6 +72,7 @@ class Capture:
         recorder: Recorder,
         overlaps: Sequence[Overlap] = (),
         last_resort: bool = True,
+        tied: Mapping[int, int] | None = None,
     ) -> None:
         self.obstacles: list[Unsupported] = []
         self.attributes: list[torch.Tensor] = []
@@ -78,14 +81,21 @@ class Capture:
         """The tensor argument in which Dynamo passes each symbolic float."""
         self.final_grad_mode: bool | None = None
         self._recorder, self._last_resort = recorder, last_resort
-        self._functionaliser = Functionaliser()
+        self.functionaliser = Functionaliser()
         self._inputs: list[tuple[Tensor, Storage]] = []
         self._arguments: list[Alias] = []
         self._values: dict[fx.Node, Any] = {}
         self._autocasts: list[Any] = []
 
-        for node, example in zip(module.graph.find_nodes(op="placeholder"), examples, strict=True):
-            self._values[node] = self._argument(example, next(map(source_of, node.users), None))
+        self.inputs: list[Any] = []
+        """What stands for each of the graph's placeholders."""
+        for k, node in enumerate(module.graph.find_nodes(op="placeholder")):
+            if tied and k in tied:
+                self.inputs.append(self.inputs[tied[k]])
+            else:
+                source = next(map(source_of, node.users), None)
+                self.inputs.append(self._argument(examples[k], source))
+            self._values[node] = self.inputs[-1]
         for node in module.graph.find_nodes(op="get_attr"):
             attribute = operator.attrgetter(str(node.target))(module)
             if isinstance(attribute, torch.Tensor):
@@ -93,15 +103,29 @@ class Capture:
             self._values[node] = self._argument(attribute, source_of(node))
         for overlap in overlaps:
             self._share_storage(overlap)
-        self.trace, self.signature = self._read(module.graph)
+        self.results = self._read(module.graph)
 
-    def _read(self, graph: fx.Graph) -> tuple[Trace, Signature]:
+    def close(self, results: Any) -> tuple[Trace, Signature]:
+        """End the trace, with the graph's own `results` or with others."""
+        return close_trace(self.functionaliser, self._inputs, self._arguments, results)
+
+    def _follow(self, graph: fx.Graph) -> Any:
+        for node in graph.nodes:
+            if node.op.startswith("call_"):
+                self._values[node] = self._visit(node)
+        return self._resolve(graph.output_node().args[0])
+
+    def _inline(self, module: fx.GraphModule, *args: Any) -> Any:
+        self._values.update(zip(module.graph.find_nodes(op="placeholder"), args, strict=True))
+        for node in module.graph.find_nodes(op="get_attr"):
+            self._values[node] = operator.attrgetter(str(node.target))(module)
+        return self._follow(module.graph)
+
+    def _read(self, graph: fx.Graph) -> Any:
         grad_mode = torch.is_grad_enabled()
         starts = [alias.views for alias in self._arguments]
         try:
-            for node in graph.nodes:
-                if node.op.startswith("call_"):
-                    self._values[node] = self._visit(node)
+            results = self._follow(graph)
             if torch.is_grad_enabled() != grad_mode:
                 self.final_grad_mode = not grad_mode
             if self._autocasts:
@@ -112,8 +136,7 @@ class Capture:
                 compat.EXIT_AUTOCAST(autocast)
         if starts != [alias.views for alias in self._arguments]:
             self._blocked(NeedsAotError("a change to the shape of an input"), None)
-        results = self._resolve(graph.output_node().args[0])
-        return close_trace(self._functionaliser, self._inputs, self._arguments, results)
+        return results
 
     def _blocked(self, error: CannotTraceError, source: Source | None, call: str = "") -> None:
         if isinstance(error, NeedsAotError) and not self._last_resort:
@@ -166,7 +189,7 @@ class Capture:
 
     def _visit(self, node: fx.Node) -> Any:
         args, kwargs = self._resolve((node.args, node.kwargs))
-        source = self._functionaliser.source = source_of(node)
+        source = self.functionaliser.source = source_of(node)
         if not any(leaf is _Unknown for leaf in leaves((args, kwargs))):
             try:
                 return self._call(node, args, kwargs)
@@ -199,6 +222,11 @@ class Capture:
             return self._autocasts[-1]
         if target is compat.EXIT_AUTOCAST:
             return compat.EXIT_AUTOCAST(self._autocasts.pop())
+        if target is compat.WITH_GRAD_MODE:
+            return self._inline(*args[1:])
+        if target is compat.WITH_AUTOCAST:
+            with torch.autocast(*args[:4]):
+                return self._inline(*args[4:])
         if node.op == "call_module" or isinstance(target, compat.HigherOrderOperator):
             raise NeedsAotError("a call of another graph")
         function = _method(target) if isinstance(target, str) else target
@@ -212,7 +240,7 @@ class Capture:
         recipe = self._recorder.recipe(function, *metas)
         if not recipe.steps and recipe.result is None:
             raise NeedsAotError("its effect cannot be seen")
-        return self._functionaliser.follow(recipe, operands)
+        return self.functionaliser.follow(recipe, operands)
 
     def _unwraps_float(self, example: Any) -> bool:
         if not isinstance(example, torch.SymFloat):

@@ -12,11 +12,14 @@ import torch._decomp
 import torch._refs  # Importing it registers the decompositions that it holds.
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.backends.common import aot_autograd
+from torch._higher_order_ops.wrap import wrap_with_autocast, wrap_with_set_grad_enabled
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.autograd import forward_ad
+from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 __all__ = [
@@ -26,11 +29,13 @@ __all__ = [
     "OpOverloadPacket",
     "TorchDispatchMode",
     "is_traceable_wrapper_subclass",
+    "pytree",
 ]
 
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
 ENTER_AUTOCAST: Callable[..., Any] = torch.amp.autocast_mode._enter_autocast
 EXIT_AUTOCAST: Callable[..., Any] = torch.amp.autocast_mode._exit_autocast
+WITH_GRAD_MODE, WITH_AUTOCAST = wrap_with_set_grad_enabled, wrap_with_autocast
 IGNORED_CALLS = (torch._C._log_api_usage_once,)
 _NEAREST = ["upsample_nearest", "_upsample_nearest_exact"]
 _BLENDING = [
@@ -239,3 +244,72 @@ def through_aot_autograd(
     )
     with _whole_upsampling():
         return compile_all(module, inputs), written
+
+
+def share_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return first.untyped_storage()._cdata == second.untyped_storage()._cdata
+
+
+# Export
+
+
+def python_text(expression: Any) -> str:
+    return str(PythonPrinter().doprint(expression))
+
+
+def exported_guards(program: torch.export.ExportedProgram) -> list[str]:
+    """Python conditions on the arguments, which they call `L['name']`."""
+    return list(program._guards_code)
+
+
+def guards_of(shape_env: Any) -> list[Any]:
+    """The sympy conditions that tracing has relied on so far."""
+    assertions = (x for group in shape_env.deferred_runtime_asserts.values() for x in group)
+    return [guard.expr for guard in (*shape_env.guards, *assertions)]
+
+
+def dim_names(shape_env: Any) -> dict[Any, str]:
+    """The name of the `torch.export.Dim` behind each sympy symbol that has one."""
+    names = shape_env.source_name_to_debug_name
+    sources = shape_env.var_to_sources.items()
+    return {s: names[x.name] for s, places in sources for x in places[:1] if x.name in names}
+
+
+@contextlib.contextmanager
+def learning_guards(shape_env: Any) -> Iterator[None]:
+    """A finished export has frozen its sizes, and would quietly drop any further guard."""
+    frozen = shape_env is not None and shape_env.frozen
+    try:
+        if frozen:
+            shape_env.frozen = False
+        yield
+    finally:
+        if frozen:
+            shape_env.frozen = True
+
+
+@contextlib.contextmanager
+def keeping_lines_of(function: Callable[..., Any]) -> Iterator[None]:
+    """Export keeps source lines only from functions called `forward`, and from those it is told."""
+    code, anchors = getattr(function, "__code__", None), torch.fx.proxy._STACK_TRACE_ANCHORS
+    added = {(code.co_filename, code.co_name)} - anchors if code else set()
+    anchors |= added
+    try:
+        yield
+    finally:
+        anchors -= added
+
+
+def share_contents(module: torch.nn.Module, owner: torch.nn.Module) -> None:
+    """Give a module another's parameters, buffers and children, under the same names."""
+    for table in ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules"):
+        vars(module)[table] = vars(owner)[table]
+
+
+def is_fake(value: Any) -> bool:
+    return isinstance(value, FakeTensor)
+
+
+def version(tensor: torch.Tensor) -> int:
+    """How often it, or a view of the same memory, has been written to."""
+    return 0 if tensor.is_inference() else int(tensor._version)

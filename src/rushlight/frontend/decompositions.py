@@ -5,8 +5,19 @@ from typing import Any
 
 import torch
 
+from rushlight.errors import UnsupportedError
 from rushlight.frontend import compat
+from rushlight.frontend.aliasing import Alias, Functionaliser, Storage
 from rushlight.frontend.compat import OpOverload
+from rushlight.frontend.recorder import Recorder
+from rushlight.frontend.trace import (
+    Call,
+    CannotTraceError,
+    Tensor,
+    as_python_call,
+    leaves,
+    map_leaves,
+)
 
 _POINTWISE = """
     addcdiv addcmul deg2rad heaviside isneginf isposinf ldexp lerp logaddexp logaddexp2 logit
@@ -50,3 +61,30 @@ def decomposition_for(op: OpOverload) -> Callable[..., Any] | None:
     allowed = op.namespace == "aten" and op.overloadpacket.__name__ in _ALLOWED
     random = torch.Tag.nondeterministic_seeded in op.tags
     return compat.decomposition(op) if allowed and not random else None
+
+
+def decompose(
+    function: Callable[..., Any], call: Call, recorder: Recorder
+) -> tuple[list[Call], list[Tensor | None] | None]:
+    """The calls that a decomposition makes, and their results; None if it does not apply."""
+    args = as_python_call(call.op, call.args)
+    metas = map_leaves(lambda x: x.meta if isinstance(x, Tensor) else x, args)
+    operands = [Alias(Storage(x)) for x in leaves(args) if isinstance(x, Tensor)]
+    functionaliser = Functionaliser()
+    functionaliser.source = call.source
+    try:
+        with compat.without_autocast():
+            recipe = recorder.recipe(function, *metas)
+        # Strides do not survive into the Graph, so a decomposition must not lean on them.
+        strided = any("as_strided" in step.op.name() for step in recipe.steps)
+        if recipe.result is NotImplemented or strided:
+            return [], None
+        aliases = leaves(functionaliser.follow(recipe, operands))
+    except CannotTraceError:
+        return [], None
+    if any(operand.storage.written for operand in operands):
+        raise UnsupportedError(
+            f"{call.op} at {call.source} cannot stay whole: it writes to a tensor"
+        )
+    results = [alias and functionaliser.read(alias) for alias in aliases]
+    return functionaliser.calls, results

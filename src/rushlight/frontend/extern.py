@@ -18,8 +18,8 @@ from rushlight.frontend.trace import (
     written_positions,
 )
 from rushlight.ir import ops
+from rushlight.ir.effects import Extern
 from rushlight.ir.graph import Node, Value, make_node
-from rushlight.ir.primitives import Extern
 from rushlight.ir.sizes import Expr, dense_order, hint
 from rushlight.ir.types import Array, DType
 

@@ -6,7 +6,7 @@ an extern call. A rule that raises is a bug, and is never papered over by the ne
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,8 +14,7 @@ import torch
 
 from rushlight.errors import InputError, InternalError
 from rushlight.frontend import compat
-from rushlight.frontend.aliasing import Alias, Functionaliser, Storage
-from rushlight.frontend.decompositions import decomposition_for
+from rushlight.frontend.decompositions import decompose, decomposition_for
 from rushlight.frontend.extern import extern_call, must_run
 from rushlight.frontend.recorder import Recorder
 from rushlight.frontend.rules import RULES
@@ -24,25 +23,36 @@ from rushlight.frontend.symbols import Scalar
 from rushlight.frontend.tensors import to_array
 from rushlight.frontend.trace import (
     Call,
-    CannotTraceError,
     Tensor,
     Trace,
     Unsupported,
-    as_python_call,
     leaves,
     map_leaves,
 )
-from rushlight.ir import ops
-from rushlight.ir.graph import Graph, Layout, MisfitError, Node, Value, attribute_to, sizes_within
-from rushlight.ir.primitives import Extern
+from rushlight.ir import control, ops
+from rushlight.ir.effects import Extern
+from rushlight.ir.graph import (
+    Graph,
+    Layout,
+    MisfitError,
+    Node,
+    Value,
+    attribute_to,
+    make_node,
+    sizes_within,
+)
 
 
 def import_trace(
-    trace: Trace, layout: Layout, recorder: Recorder, wrapped_floats: dict[Any, int]
+    trace: Trace,
+    layout: Layout,
+    recorder: Recorder,
+    wrapped_floats: dict[Any, int],
+    keep: Container[compat.OpOverload] = (),
 ) -> tuple[Graph, list[Unsupported]]:
-    """The graph, and the calls in it that are left to PyTorch."""
+    """The graph, and the calls in it that are left to PyTorch. Ops in `keep` become `Call`s."""
     inputs = [Value(tensor.meta.type) for tensor in trace.inputs]
-    importer = _Importer(recorder, {key: inputs[k] for key, k in wrapped_floats.items()})
+    importer = _Importer(recorder, {key: inputs[k] for key, k in wrapped_floats.items()}, keep)
     importer.values.update(zip(trace.inputs, inputs, strict=True))
     for call in trace.calls:
         importer.add(call, call)
@@ -50,20 +60,25 @@ def import_trace(
     mentions = (
         layout.input_strides,
         layout.output_strides,
-        *(value.type for value in inputs),
-        *(tuple(node.op.attributes().values()) for node in graph.nodes),
+        graph,
     )
     symbols = {symbol for size in sizes_within(mentions) for symbol in size.symbols}
-    left = [Unsupported(n.op.name, n.source) for n in graph.nodes if isinstance(n.op, Extern)]
+    left = [Unsupported(n.op.name, n.source) for n in graph.walk() if isinstance(n.op, Extern)]
     return replace(graph, symbols=tuple(sorted(symbols, key=lambda symbol: symbol.name))), left
 
 
 class _Importer:
-    def __init__(self, recorder: Recorder, wrapped_floats: dict[Any, Value]) -> None:
+    def __init__(
+        self,
+        recorder: Recorder,
+        wrapped_floats: dict[Any, Value],
+        keep: Container[compat.OpOverload],
+    ) -> None:
         self.values: dict[Tensor, Value] = {}
         self.effects: list[Node] = []
         self._recorder = recorder
         self._wrapped_floats = wrapped_floats
+        self._keep = keep
         self._expanding: set[Any] = set()
 
     def value(self, tensor: Tensor) -> Value:
@@ -86,11 +101,11 @@ class _Importer:
         """Import a call, which is `origin` or a part of its decomposition."""
         first_effect = len(self.effects)
         args = map_leaves(self._operand, call.args)
-        results = self._by_rule(call, args)
+        results = self._kept(call) if call.op in self._keep else self._by_rule(call, args)
         if results is None:
             results = self._by_decomposition(call, origin)
         if results is None:
-            name = str(call.op) if call is origin else f"{call.op}, as part of {origin.op}"
+            name = str(call.op) if call.op is origin.op else f"{call.op}, as part of {origin.op}"
             node = extern_call(name, call, args)
             self.effects += [node] if must_run(call) else []
             made = iter(node.results)
@@ -103,6 +118,25 @@ class _Importer:
                 self.values[tensor] = ops.broadcast(result, tensor.meta.shape)
         roots = [self.values[tensor].node for tensor in call.results if tensor in self.values]
         attribute_to(call.source, [*roots, *self.effects[first_effect:]])
+
+    def _kept(self, call: Call) -> Sequence[Value | None]:
+        inner = _Importer(self._recorder, self._wrapped_floats, ())
+        args = map_leaves(lambda x: Tensor(x.meta) if isinstance(x, Tensor) else x, call.args)
+        inputs = {x: Value(x.meta.type) for x in leaves(args) if isinstance(x, Tensor)}
+        inner.values.update(inputs)
+        inner.add(replace(call, args=args), call)
+        outputs = [inner.values[result] for result in call.results if result]
+        settings = tuple(
+            (parameter.name, tuple(arg) if isinstance(arg, list) else arg)
+            for parameter, arg in zip(compat.schema(call.op).arguments, args, strict=True)
+            if arg is not None and not any(isinstance(x, Tensor) for x in leaves(arg))
+        )
+        body = Graph.of((), inputs.values(), outputs, inner.effects)
+        op = control.Call(str(call.op).removesuffix(".default"), settings, body)
+        node = make_node(op, *(self.value(x) for x in leaves(call.args) if isinstance(x, Tensor)))
+        self.effects += [node] if op.has_effect else []
+        made = iter(node.results)
+        return [next(made) if tensor else None for tensor in call.results]
 
     def _by_rule(self, call: Call, args: Sequence[Any]) -> Sequence[Value | None] | None:
         if call.op not in RULES:
@@ -126,7 +160,7 @@ class _Importer:
         function = decomposition_for(call.op)
         if function is None or call.op in self._expanding:
             return None
-        calls, results = self._expand(function, call)
+        calls, results = decompose(function, call, self._recorder)
         if results is None:
             return None
         self._expanding.add(call.op)
@@ -137,24 +171,3 @@ class _Importer:
             ops.convert(self.value(result), wanted.meta.type.dtype) if result and wanted else None
             for result, wanted in zip(results, call.results, strict=True)
         ]
-
-    def _expand(
-        self, function: Callable[..., Any], call: Call
-    ) -> tuple[list[Call], list[Tensor | None] | None]:
-        args = as_python_call(call.op, call.args)
-        metas = map_leaves(lambda x: x.meta if isinstance(x, Tensor) else x, args)
-        operands = [Alias(Storage(x)) for x in leaves(args) if isinstance(x, Tensor)]
-        functionaliser = Functionaliser()
-        functionaliser.source = call.source
-        try:
-            with compat.without_autocast():
-                recipe = self._recorder.recipe(function, *metas)
-            # Strides do not survive into the Graph, so a decomposition must not lean on them.
-            strided = any("as_strided" in step.op.name() for step in recipe.steps)
-            if recipe.result is NotImplemented or strided:
-                return [], None
-            aliases = leaves(functionaliser.follow(recipe, operands))
-        except CannotTraceError:
-            return [], None
-        results = [alias and functionaliser.read(alias) for alias in aliases]
-        return functionaliser.calls, results

@@ -16,6 +16,11 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
 _MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
 
+def list_of(unsupported: Sequence[Unsupported]) -> str:
+    lines = (item.what + (f", at {item.source}" if item.source else "") for item in unsupported)
+    return "".join(f"\n  {line}" for line in dict.fromkeys(lines))
+
+
 @dataclass(frozen=True)
 class Options:
     fallback: str = "warn"
@@ -38,12 +43,9 @@ class Options:
         """Raise, warn or keep quiet about what PyTorch would have to run."""
         if not unsupported or self.fallback == "allow":
             return
-        listing = "".join(
-            f"\n  {item.what}" + (f", at {item.source}" if item.source else "")
-            for item in dict.fromkeys(unsupported)
-        )
+        listing = list_of(unsupported)
         if self.fallback == "error":
-            remedy = 'With options={"fallback": "warn"}, PyTorch runs what Rushlight cannot.'
+            remedy = 'With fallback set to "warn", PyTorch runs what Rushlight cannot.'
             raise UnsupportedError(f"Rushlight cannot compile:{listing}\n{remedy}")
         extent = "this whole graph" if whole_graph else "these ops"
         message = f"PyTorch will run {extent}, because Rushlight cannot compile:{listing}"

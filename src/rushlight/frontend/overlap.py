@@ -13,6 +13,7 @@ import torch
 
 from rushlight.errors import InputError
 from rushlight.ir.sizes import Symbol
+from rushlight.runtime.program import may_overlap_itself
 
 
 @dataclass(frozen=True)
@@ -47,15 +48,8 @@ def _end(tensor: torch.Tensor) -> int:
     return tensor.data_ptr() + (last + 1) * tensor.element_size()
 
 
-def may_overlap_itself(tensor: torch.Tensor) -> bool:
-    if tensor.is_contiguous():
-        return False
-    reach = 0
-    for step, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size > 1 and step <= reach:
-            return True
-        reach += (size - 1) * step
-    return False
+def _overlaps_itself(tensor: torch.Tensor) -> bool:
+    return not tensor.is_contiguous() and may_overlap_itself(tensor.shape, tensor.stride())
 
 
 def find_overlaps(tensors: Sequence[torch.Tensor], written: Collection[int]) -> tuple[Overlap, ...]:
@@ -73,7 +67,7 @@ def find_overlaps(tensors: Sequence[torch.Tensor], written: Collection[int]) -> 
                 Overlap(tuple(group))
                 for group in groups
                 if any(member in written for member in group)
-                and (len(group) > 1 or may_overlap_itself(tensors[group[0]]))
+                and (len(group) > 1 or _overlaps_itself(tensors[group[0]]))
             ),
             key=lambda overlap: overlap.members,
         )

@@ -30,6 +30,7 @@ from rushlight.ir.sizes import Expr
 aten = torch.ops.aten
 
 _FILLS = (aten.scalar_tensor, aten.full, aten.full_like, aten.new_full, aten.fill, aten.masked_fill)
+_SQUEEZES = (aten.squeeze, aten.squeeze_, aten.squeeze_copy)
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +46,8 @@ class Step:
     op: OpOverload
     args: tuple[Any, ...]
     results: tuple[Slot | None, ...]
+    is_view: bool = False
+    """An op such as `reshape`, if it is kept whole, is a view only for some strides."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +87,8 @@ class Recorder:
         self.whole = whole
         self._mode = compat.fake_mode(symbols.shape_env)
         self._recipes: dict[Hashable, Recipe] = {}
+        self.unsqueezed: set[Expr] = set()
+        """The sizes that some `squeeze` has left in place, taking them not to be 1."""
 
     def recipe(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Recipe:
         """The recipe of a call whose tensors are given as `Meta`s."""
@@ -156,6 +161,8 @@ class _Recording(compat.TorchDispatchMode):
         if op.namespace == "prim" or op.overloadpacket.__name__.startswith("sym_"):
             return op(*args, **kwargs)  # It only asks about metadata.
         ordered = in_schema_order(op, args, kwargs)
+        if op.overloadpacket in _SQUEEZES:
+            self._note_unsqueezed(*ordered)
         with self:
             in_pieces = op not in self.recorder.whole and compat.is_composite(op)
             result = respell(op, ordered, in_pieces)
@@ -171,18 +178,30 @@ class _Recording(compat.TorchDispatchMode):
             ordered = map_leaves(_specialised, ordered)
         described = map_leaves(self.describe, ordered)
         result = op(*args, **kwargs)
-        self._add_step(op, described, list(leaves(result)))
+        is_view = op.is_view and (
+            not isinstance(result, torch.Tensor)
+            or not compat.is_composite(op)
+            or compat.share_storage(result, args[0])
+        )
+        self._add_step(op, described, list(leaves(result)), is_view)
         return result
 
-    def _add_step(self, op: OpOverload, args: tuple[Any, ...], results: list[Any]) -> None:
+    def _note_unsqueezed(self, x: torch.Tensor, dims: int | Sequence[int] | None = None) -> None:
+        axes = range(x.dim()) if dims is None else [dims] if isinstance(dims, int) else dims
+        sizes = [self.recorder.symbols.extent(x.shape[axis]) for axis in axes if x.dim()]
+        self.recorder.unsqueezed.update(size for size in sizes if isinstance(size, Expr))
+
+    def _add_step(
+        self, op: OpOverload, args: tuple[Any, ...], results: list[Any], is_view: bool
+    ) -> None:
         if torch.Tag.inplace_view in op.tags and op is not aten.lift_fresh.default:
             meta = meta_of(results[0], self.recorder.symbols)
             self._slots[id(results[0])] = slot = Slot(args[0].number, meta)
-            self.steps.append(Step(op, args, (slot,)))
+            self.steps.append(Step(op, args, (slot,), is_view))
         elif all(result is None or isinstance(result, torch.Tensor) for result in results):
             declared = results if compat.schema(op).returns else []
             slots = [r if r is None else self._slots.get(id(r)) or self.define(r) for r in declared]
-            self.steps.append(Step(op, args, tuple(slots)))
+            self.steps.append(Step(op, args, tuple(slots), is_view))
         elif op.namespace != "aten" or any(isinstance(r, torch.Tensor) for r in results):
             raise CannotTraceError(f"{op} returns something other than tensors")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any
@@ -56,21 +56,32 @@ def _may_wrap(size: Size) -> bool:
     )
 
 
+def symbol_of(name: str, low: Any, high: Any, hint: Any) -> Symbol:
+    """From sympy's numbers. The hint may be None."""
+    return Symbol(
+        name,
+        int(low) if low.is_Integer else -math.inf,
+        int(high) if high.is_Integer else math.inf,
+        *([] if hint is None else [int(hint)]),
+    )
+
+
 class Symbols:
     """Converts one graph's symbolic numbers, and remembers the way back."""
 
-    def __init__(self, shape_env: Any) -> None:
+    def __init__(self, shape_env: Any, declared: Mapping[Any, Symbol] | None = None) -> None:
+        """`declared` are symbols whose names and ranges are not to be those in `shape_env`."""
         self.shape_env = shape_env
-        self.originals: dict[Symbol, Any] = {}
+        self.originals: dict[Symbol, Any] = {ours: s for s, ours in (declared or {}).items()}
         """Each symbol in sympy. A size that our algebra cannot express, such as `floor(1.15 * n)`,
         gets a symbol of its own, whose value the caller works out."""
-        self._sizes: dict[Any, Size] = {}
+        self._sizes: dict[Any, Size] = dict(declared or {})
         self._numbers: dict[Expr, torch.SymInt] = {}
 
     def size(self, number: int | torch.SymInt) -> Size:
         if not isinstance(number, torch.SymInt):
             return number
-        size = self._convert(compat.expression(number))
+        size = self.convert(compat.expression(number))
         if isinstance(size, Expr):
             self._numbers.setdefault(size, number)
         return size
@@ -96,7 +107,7 @@ class Symbols:
             return Scalar(expression, number)
         return float(expression) if isinstance(number, torch.SymFloat) else bool(expression)
 
-    def _convert(self, expression: Any) -> Size:
+    def convert(self, expression: Any) -> Size:
         if expression not in self._sizes:
             size = self._exactly(expression)
             self._sizes[expression] = self._computed(expression) if size is None else size
@@ -107,24 +118,18 @@ class Symbols:
         if expression.is_Integer:
             return int(expression)
         if expression.is_Symbol:
-            low, high, hint = compat.symbol_facts(self.shape_env, expression)
-            symbol = Symbol(
-                expression.name,
-                int(low) if low.is_Integer else -math.inf,
-                int(high) if high.is_Integer else math.inf,
-                *([] if hint is None else [int(hint)]),
-            )
+            symbol = symbol_of(expression.name, *compat.symbol_facts(self.shape_env, expression))
             self.originals[symbol] = expression
             return symbol
         if name in _INTEGER_FUNCTIONS and all(arg.is_integer for arg in args):
-            operands = [*map(self._convert, args)]
+            operands = [*map(self.convert, args)]
             if name not in ("Add", "Mul") and any(map(_may_wrap, operands)):
                 return None
             return functools.reduce(_INTEGER_FUNCTIONS[name], operands)
         if name in ("Pow", "PowByNatural") and args[1].is_Integer and args[1] >= 0:
-            return sizes.product([self._convert(args[0])] * int(args[1]))
+            return sizes.product([self.convert(args[0])] * int(args[1]))
         if name == "Identity":
-            return self._convert(args[0])
+            return self.convert(args[0])
         if name in ("FloorToInt", "CeilToInt", "TruncToInt") and (ratio := self._ratio(args[0])):
             top, bottom = ratio
             if name == "CeilToInt":
@@ -137,13 +142,13 @@ class Symbols:
         """A float expression as a ratio of sizes, if rounding cannot carry it past an integer."""
         match type(expression).__name__, expression.args:
             case "IntTrueDiv", (top, bottom):
-                return self._convert(top), self._convert(bottom)
+                return self.convert(top), self.convert(bottom)
             case "ToFloat", (whole,):
-                return self._convert(whole), 1
+                return self.convert(whole), 1
             case "Mul", (scale, other) if scale.is_Float and type(other).__name__ == "ToFloat":
                 top, bottom = Fraction(float(scale)).as_integer_ratio()
                 if max(abs(top), bottom) <= 1024:
-                    return self._convert(other.args[0]) * top, bottom
+                    return self.convert(other.args[0]) * top, bottom
         return None
 
     def _computed(self, expression: Any) -> Symbol:
@@ -164,7 +169,7 @@ class Symbols:
             if expression.is_number:
                 return ops.as_value(float(expression), DType.f64)
             if expression.is_integer:
-                return ops.as_value(self._convert(expression), DType.f64)
+                return ops.as_value(self.convert(expression), DType.f64)
             operands = [build(arg) for arg in expression.args]
             if name in ("ToFloat", "Identity"):
                 return operands[0]

@@ -1,5 +1,7 @@
 """Between PyTorch's dtypes and tensors, and ours and NumPy's."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 
@@ -20,12 +22,13 @@ DTYPES = {
     torch.float32: DType.f32,
     torch.float64: DType.f64,
 }
+TORCH_DTYPES = {ours: theirs for theirs, ours in DTYPES.items()}
 
 
 def to_array(tensor: torch.Tensor) -> Array:
     """Shares the tensor's memory."""
     if tensor.dtype is torch.bfloat16:
-        return tensor.view(torch.int16).numpy(force=True).view(DType.bf16.numpy)
+        return tensor.detach().view(torch.int16).numpy(force=True).view(DType.bf16.numpy)
     return tensor.numpy(force=True)
 
 
@@ -36,3 +39,17 @@ def to_tensor(array: Array) -> torch.Tensor:
     if array.dtype == DType.bf16.numpy:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
+
+
+def strided_view(
+    base: torch.Tensor,
+    dtype: torch.dtype,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    offset: int,
+) -> torch.Tensor:
+    """`offset` counts from the start of `base`."""
+    offset += int(base.storage_offset()) * base.itemsize // dtype.itemsize
+    if base.dtype != dtype:
+        return base.new_empty(0, dtype=dtype).set_(base.untyped_storage(), offset, shape, strides)
+    return base.detach().as_strided(shape, strides, offset)

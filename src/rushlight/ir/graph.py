@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, ClassVar
+from typing import Any
 
 from rushlight.errors import InternalError
 from rushlight.ir.sizes import Expr, Shape, Size, Symbol, bounds, known_le
@@ -18,10 +18,11 @@ from rushlight.ir.types import Array, DType, TensorType
 
 @dataclass(frozen=True, slots=True)
 class Source:
-    """A line of the user's program."""
+    """A line of the user's program, and the ATen op there."""
 
     file: str
     line: int
+    op: str = ""
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"
@@ -31,8 +32,10 @@ class Source:
 class Primitive:
     """An operation. A subclass's fields are its attributes."""
 
-    has_effect: ClassVar[bool] = False
-    """Whether it must run even if nothing reads its results, in order with others that must."""
+    @property
+    def has_effect(self) -> bool:
+        """Whether it must run even if nothing reads its results, in order with others that must."""
+        return False
 
     def infer(self, *operands: TensorType) -> TensorType | tuple[TensorType, ...]:
         """The type rule. Raises `IllegalError` for operands or attributes that are not legal."""
@@ -48,6 +51,9 @@ class Primitive:
 
     def attributes(self) -> dict[str, Any]:
         return {f.name: getattr(self, f.name) for f in fields(self) if f.repr}
+
+    def regions(self) -> list[Graph]:
+        return [value for value in self.attributes().values() if isinstance(value, Graph)]
 
 
 class IllegalError(InternalError):
@@ -146,6 +152,8 @@ def attribute_to(source: Source | None, roots: Iterable[Node | None]) -> None:
     if source is not None:
         for node in reachable(roots, stop=lambda node: node.source is not None):
             node.source = source
+            for region in node.op.regions():
+                attribute_to(source, region.nodes)
 
 
 def sizes_within(attribute: object) -> Iterator[Expr]:
@@ -156,6 +164,10 @@ def sizes_within(attribute: object) -> Iterator[Expr]:
     elif isinstance(attribute, tuple):
         for item in attribute:
             yield from sizes_within(item)
+    elif isinstance(attribute, Graph):
+        yield from sizes_within(tuple(value.type for value in attribute.inputs))
+        for node in attribute.nodes:
+            yield from sizes_within(tuple(node.op.attributes().values()))
 
 
 @dataclass(frozen=True, eq=False)
@@ -176,6 +188,17 @@ class Graph:
     ) -> Graph:
         nodes = reachable([*(output.node for output in outputs), *effects], stop=lambda _: False)
         return Graph(tuple(symbols), tuple(inputs), tuple(nodes), tuple(outputs))
+
+    @property
+    def effects(self) -> list[Node]:
+        return [node for node in self.nodes if node.op.has_effect]
+
+    def walk(self) -> Iterator[Node]:
+        """Every node, those in regions too."""
+        for node in self.nodes:
+            yield node
+            for region in node.op.regions():
+                yield from region.walk()
 
     def preconditions(self) -> dict[Size, Node]:
         """The sizes that a call must not make negative, each with a node that relies on it."""

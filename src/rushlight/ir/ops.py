@@ -242,3 +242,15 @@ def mean(x: Value, axes: Sequence[int], keep: bool = False) -> Value:
 def matmul(left: Value, right: Value) -> Value:
     right = broadcast(right, (*left.shape[:-2], left.shape[-1], right.shape[-1]))
     return apply(p.Matmul(), left, right)
+
+
+# Looking inside
+
+
+def uniform(x: Value) -> Number | None:
+    """The value of every element, if they are one known constant."""
+    if isinstance(x.op, p.Broadcast):
+        x = x.operands[0]
+    if isinstance(x.op, p.Constant) and x.rank == 0:
+        return x.dtype.round(x.op.array.item())
+    return None

@@ -1,4 +1,4 @@
-"""The primitives that make, move, index, reduce and contract tensors, and those with effects.
+"""The primitives that make, move, index, reduce and contract tensors.
 
 Each states its attributes, its type rule and its reference semantics. The interpreter rounds a
 result to its dtype, so `evaluate` may work in a wider one.
@@ -6,9 +6,9 @@ result to its dtype, so `evaluate` may work in a wider one.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, TypeAlias, cast
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias, cast
 
 import numpy as np
 
@@ -502,41 +502,3 @@ class Convolution(Windowed):
             for tap, image in self._taps(x, tuple(window), 0)
         )
         return np.asarray(sum(products)).reshape(len(x), features, *space)
-
-
-# Effects
-
-
-@dataclass(frozen=True)
-class Check(Primitive):
-    """Raises `error(message)` unless every element of its bool operand is true."""
-
-    has_effect: ClassVar[bool] = True
-    error: type[Exception]
-    message: str
-
-    def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
-        (condition,) = operands
-        require(condition.dtype is DType.bool, "the condition is not bool")
-        return ()
-
-    def evaluate(self, *operands: Array) -> tuple[Array, ...]:
-        if not operands[0].all():
-            raise self.error(self.message)
-        return ()
-
-
-@dataclass(frozen=True)
-class Extern(Primitive):
-    """A call to code outside the graph. `function` must not change or keep its operands."""
-
-    has_effect: ClassVar[bool] = True
-    name: str
-    types: tuple[TensorType, ...]
-    function: Callable[..., Sequence[Array]] = field(repr=False)
-
-    def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
-        return self.types
-
-    def evaluate(self, *operands: Array) -> tuple[Array, ...]:
-        return tuple(self.function(*operands))

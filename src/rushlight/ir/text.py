@@ -2,6 +2,7 @@
 
 import json
 import re
+import textwrap
 
 from rushlight.ir.graph import Graph, Node, Value
 from rushlight.ir.pointwise import Map, widened
@@ -18,6 +19,8 @@ def _attribute(value: object) -> str:
             return f"[{', '.join(map(_attribute, value))}]"
         case type():
             return value.__name__
+        case Graph():
+            return f"{{\n{textwrap.indent(graph_text(value), '  ')}\n}}"
     return str(value)
 
 

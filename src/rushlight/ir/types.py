@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import enum
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -47,7 +48,7 @@ class DType(enum.Enum):
 
     @staticmethod
     def of(array: Array) -> DType:
-        return next(dtype for dtype in DType if dtype.numpy == array.dtype)
+        return _BY_NUMPY[array.dtype]
 
     @property
     def compute(self) -> DType:
@@ -63,6 +64,12 @@ class DType(enum.Enum):
             return False, True
         return int(np.iinfo(self.numpy).min), int(np.iinfo(self.numpy).max)
 
+    def holds(self, other: DType) -> builtins.bool:
+        """Whether it is a wider type of the same sort, so that converting to it loses nothing."""
+        if self.is_float or other.is_float:
+            return self.is_float and other.is_float and other.bytes < self.bytes
+        return self.limits[0] <= other.limits[0] and other.limits[1] <= self.limits[1]
+
     def cast(self, array: Array) -> Array:
         """Convert as PyTorch does: integers wrap, and the half types are reached through f32."""
         if array.dtype == self.numpy:
@@ -76,6 +83,9 @@ class DType(enum.Enum):
         """The value of this type that `number` converts to."""
         rounded = self.cast(np.asarray(number))
         return float(rounded) if self.is_float else rounded.item()
+
+
+_BY_NUMPY = {dtype.numpy: dtype for dtype in DType}
 
 
 @dataclass(frozen=True, slots=True)

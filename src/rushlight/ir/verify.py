@@ -1,12 +1,14 @@
 """The verifier: the contract between the front end, the passes and the targets."""
 
+from rushlight.ir.effects import AsSize
 from rushlight.ir.graph import Graph, require, result_types, sizes_within
+from rushlight.ir.sizes import Symbol, symbols
 
 
-def verify(graph: Graph) -> Graph:
+def verify(graph: Graph, outer: frozenset[Symbol] = frozenset()) -> Graph:
     """Raise `IllegalError` unless all is defined before its use and obeys its type rule."""
-    declared = set(graph.symbols)
-    require(len({s.name for s in declared}) == len(graph.symbols), "two symbols share a name")
+    declared = {*outer, *graph.symbols}
+    require(len({s.name for s in declared}) == len(declared), "two symbols share a name")
 
     def require_declared(holder: object) -> None:
         for size in sizes_within(holder):
@@ -22,7 +24,14 @@ def verify(graph: Graph) -> Graph:
         require(defined.isdisjoint(node.results), f"{name} defines a value again")
         types = tuple(result.type for result in node.results)
         require(types == result_types(node.op, node.operands), f"{name} has the wrong result type")
-        require_declared(tuple(node.op.attributes().values()))
+        if isinstance(node.op, AsSize):
+            declared |= symbols(node.op.size)
+        for attribute in node.op.attributes().values():
+            if isinstance(attribute, Graph):
+                verify(attribute, frozenset(declared))
+            else:
+                require_declared(attribute)
+        require_declared(types)
         defined.update(node.results)
     require(defined.issuperset(graph.outputs), "an output is not defined")
     return graph

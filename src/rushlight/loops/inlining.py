@@ -5,6 +5,7 @@ from collections import Counter
 from rushlight.ir import primitives as p
 from rushlight.ir import sizes
 from rushlight.ir.composites import Attention, SearchSorted
+from rushlight.ir.effects import Extern
 from rushlight.ir.graph import Graph, Node, Value
 from rushlight.ir.pointwise import FUNCTIONS, Convert, Map, Pointwise
 
@@ -57,7 +58,7 @@ def _repeats(node: Node, position: int) -> bool:
             return position == 0
         case p.Matmul() | p.Convolution():
             return not isinstance(operand.op, Convert)
-    return isinstance(node.op, p.ReduceWindow | Attention | p.Extern)
+    return isinstance(node.op, p.ReduceWindow | Attention | Extern)
 
 
 def _free(graph: Graph) -> set[Value]:

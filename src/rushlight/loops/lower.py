@@ -6,6 +6,7 @@ from rushlight.errors import InternalError
 from rushlight.ir import ops, sizes
 from rushlight.ir import primitives as p
 from rushlight.ir.composites import Attention
+from rushlight.ir.effects import Check, Extern
 from rushlight.ir.graph import Graph, Layout, Node, Value
 from rushlight.ir.sizes import Axis, Shape
 from rushlight.ir.types import Array, DType
@@ -116,14 +117,14 @@ def _lower_node(nests: NestBuilder, node: Node, used: set[Value]) -> None:
             contractions.convolution(nests, op, node.results[0])
         case Attention():
             contractions.attention(nests, node, keep_log_sums=node.results[1] in used)
-        case p.Check() as op:
+        case Check() as op:
             axes, index = axes_over(node.operands[0].shape, "r")
             holds = nests.elements.read(node.operands[0], index)
             if not (isinstance(holds, Literal) and holds.value):
                 flag = nests.temporary(DType.bool, ())
                 nests.reduce(flag.at(()), (), axes, "and", holds)
                 nests.steps.append(HostStep(op, (flag,), source=node.source))
-        case p.Extern() as op:
+        case Extern() as op:
             operands = tuple(_as_buffer(nests, operand) for operand in node.operands)
             results = tuple(map(nests.allocate, node.results))
             nests.steps.append(HostStep(op, operands, results, node.source))

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field, replace
 from typing import Self, TypeAlias
 
 from rushlight.ir import sizes
+from rushlight.ir.effects import Check, Extern
 from rushlight.ir.graph import Source
-from rushlight.ir.primitives import Check, Combiner, Extern
+from rushlight.ir.primitives import Combiner
 from rushlight.ir.sizes import Axis, Shape, Size, Symbol
 from rushlight.ir.types import Array
 from rushlight.loops.expressions import Buffer, Expression, Load, Substitution

@@ -1,69 +1,57 @@
-"""Writes the composites that a target does not claim in terms of other primitives."""
+"""Writes the nodes that a target does not claim in terms of other primitives.
 
-import math
-from collections.abc import Callable, Sequence
+An expansion's own nodes are expanded in turn. A node that has none stays, for the target to refuse.
+"""
 
-from rushlight.ir import ops
-from rushlight.ir.composites import ArgReduce, Attention, MeanVar, Softmax
-from rushlight.ir.graph import Graph, Node, Value
-from rushlight.passes.rewrite import rewrite
+from collections.abc import Callable
+
+from rushlight.ir import primitives as p
+from rushlight.ir.binding import inline
+from rushlight.ir.composites import ArgReduce, Attention, MeanVar, SearchSorted, Softmax
+from rushlight.ir.control import Call
+from rushlight.ir.graph import Graph, Node
+from rushlight.ir.pointwise import Map
+from rushlight.passes.expansions import arithmetic, composites, doubling, indexed, windows
+from rushlight.passes.rewrite import Replacement, rewrite
 
 
 def expand(graph: Graph, claims: Callable[[Node], bool]) -> Graph:
-    return rewrite(graph, lambda node: None if claims(node) else _expansion(node))
+    return rewrite(graph, lambda node: None if claims(node) else expansion(node, loops=True))
 
 
-def _expansion(node: Node) -> Value | Sequence[Value] | None:
+def expansion(node: Node, loops: bool) -> Replacement:
+    """`loops` says whether it may hold a `While`."""
+    operands = node.operands
     match node.op:
+        case Map(function):
+            return arithmetic.simpler(function, *operands)
         case Softmax(axis):
-            return _softmax(node.operands[0], axis)
+            return composites.softmax(operands[0], axis)
         case MeanVar(axes):
-            return _mean_var(node.operands[0], axes)
+            return composites.mean_var(operands[0], axes)
         case ArgReduce(axis, greatest):
-            return _arg_reduce(node.operands[0], axis, greatest)
+            return composites.arg_reduce(operands[0], axis, greatest)
         case Attention(causal):
-            return _attention(causal, *node.operands)
+            return composites.attention(causal, *operands)
+        case SearchSorted(right):
+            return doubling.search_sorted(operands[0], operands[1], right, loops)
+        case p.Scan(combiner, axis):
+            return doubling.scan(operands[0], combiner, axis, loops)
+        case p.Reduce(combiner, axes):
+            return doubling.reduce(operands[0], combiner, axes)
+        case p.Slice() as op:
+            return indexed.strided_slice(op, operands[0])
+        case p.UpdateSlice() as op:
+            return indexed.update_slice(op, *operands)
+        case p.Gather() | p.Scatter():
+            return indexed.clamped(node)
+        case p.ReduceWindow() as op:
+            return windows.reduce_window(op, operands[0])
+        case p.Convolution() as op:
+            return windows.convolution(op, *operands)
+        case p.Matmul():
+            return windows.matmul(*operands)
+        case Call(body=body):
+            results, effects = inline(body, operands)
+            return [*results, *effects]
     return None
-
-
-def _softmax(x: Value, axis: int) -> Value:
-    powers = ops.exp(ops.sub(x, ops.reduce(x, "max", [axis], keep=True)))
-    return ops.mul(powers, ops.div(1, ops.reduce(powers, "add", [axis], keep=True)))
-
-
-def _mean_var(x: Value, axes: Sequence[int]) -> Sequence[Value]:
-    # Two passes: the difference of two mean squares would cancel when the mean is large.
-    mean = ops.mean(x, axes)
-    centred = ops.sub(x, ops.unsqueeze(mean, *axes))
-    return mean, ops.mean(ops.mul(centred, centred), axes)
-
-
-def _arg_reduce(x: Value, axis: int, greatest: bool) -> Value:
-    wins = ops.eq(x, ops.reduce(x, "max" if greatest else "min", [axis], keep=True))
-    if x.dtype.is_float:
-        wins = ops.or_(wins, ops.ne(x, x))
-    return ops.reduce(ops.select(wins, ops.iota(x.shape, axis), x.shape[axis]), "min", [axis])
-
-
-def _attention(
-    causal: bool, query: Value, key: Value, value: Value, scale: Value, bias: Value | None = None
-) -> Sequence[Value]:
-    batch, heads, queries, depth = query.shape
-    shared, keys = key.shape[1:3]
-    # The queries of all the heads that share a key are rows of one product.
-    rows = (batch, shared, heads // shared * queries)
-    scores = ops.matmul(ops.reshape(query, (*rows, depth)), ops.swap_axes(key, 2, 3))
-    scores = ops.mul(ops.reshape(scores, (batch, heads, queries, keys)), scale)
-    if causal:
-        visible = ops.le(ops.iota([keys]), ops.iota([queries, 1]))
-        scores = ops.select(visible, scores, -math.inf)
-    if bias is not None:
-        scores = ops.add(scores, bias)
-    peak = ops.reduce(scores, "max", [3], keep=True)
-    peak = ops.select(ops.eq(peak, -math.inf), 0, peak)
-    powers = ops.exp(ops.sub(scores, peak))
-    sums = ops.reduce(powers, "add", [3], keep=True)
-    sums = ops.select(ops.eq(sums, 0), 1, sums)
-    mixed = ops.matmul(ops.reshape(powers, (*rows, keys)), ops.widen(value))
-    mixed = ops.reshape(mixed, (batch, heads, queries, value.shape[3]))
-    return ops.div(mixed, sums), ops.reshape(ops.add(peak, ops.log(sums)), query.shape[:3])

@@ -1,22 +1,36 @@
 """The walk that every pass shares: rebuild a graph in order, replacing some of its nodes."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TypeAlias
 
+from rushlight.ir.control import Control
 from rushlight.ir.graph import Graph, Node, Value, attribute_to, reachable, require
 
-Rewrite: TypeAlias = Callable[[Node], Value | Sequence[Value] | None]
-"""Gives what replaces a node's results, or None to keep the node."""
+Replacement: TypeAlias = Value | Sequence[Value | Node] | None
+"""What replaces a node's results, and any nodes that replace its effect. None keeps the node."""
 
 
-def rewrite(graph: Graph, rule: Rewrite) -> Graph:
-    """Apply `rule` to each node, and to the nodes that it makes. Dead nodes are dropped."""
+def rewrite(
+    graph: Graph,
+    rule: Callable[[Node], Replacement],
+    regions: Callable[[Graph], Graph] | None = None,
+) -> Graph:
+    """Apply `rule` to each node, and to the nodes that it makes. Dead nodes are dropped.
+
+    A node's regions are rewritten before it: by `regions`, or else by the same rule.
+    """
     renamed: dict[Value, Value] = {}
     settled: set[Node] = set()
     effects: list[Node] = []
 
     def visit(old: Node) -> None:
-        node = Node(old.op, tuple(renamed.get(x, x) for x in old.operands), source=old.source)
+        op = old.op
+        if isinstance(op, Control):
+            inner = {name: x for name, x in op.attributes().items() if isinstance(x, Graph)}
+            again = regions or (lambda region: rewrite(region, rule))
+            op = replace(op, **{name: again(region) for name, region in inner.items()})
+        node = Node(op, tuple(renamed.get(x, x) for x in old.operands), source=old.source)
         node.results = tuple(Value(result.type, node) for result in old.results)
         replacement = rule(node)
         if replacement is None:
@@ -26,10 +40,11 @@ def rewrite(graph: Graph, rule: Rewrite) -> Graph:
                 effects.append(node)
         else:
             made = [replacement] if isinstance(replacement, Value) else replacement
-            attribute_to(node.source, (value.node for value in made))
-            for new in reachable((value.node for value in made), stop=settled.__contains__):
+            roots = [x.node if isinstance(x, Value) else x for x in made]
+            attribute_to(node.source, roots)
+            for new in reachable(roots, stop=settled.__contains__):
                 visit(new)
-            results = tuple(renamed.get(value, value) for value in made)
+            results = tuple(renamed.get(x, x) for x in made if isinstance(x, Value))
         for before, after in zip(old.results, results, strict=True):
             if before.type != after.type:
                 require(False, f"{old.op}: a rewrite turned {before.type} into {after.type}")

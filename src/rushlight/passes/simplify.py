@@ -5,12 +5,13 @@ from collections.abc import Sequence
 
 from rushlight.ir import ops
 from rushlight.ir import primitives as p
-from rushlight.ir.composites import Attention
+from rushlight.ir.composites import Attention, SearchSorted
+from rushlight.ir.effects import Check
 from rushlight.ir.graph import Graph, Node, Primitive, Value, apply, make_node
 from rushlight.ir.interpreter import run_node
 from rushlight.ir.pointwise import Convert, Map, Pointwise, Select
 from rushlight.ir.sizes import product
-from rushlight.ir.types import DType, Number
+from rushlight.ir.types import DType
 from rushlight.passes.rewrite import rewrite
 
 
@@ -22,21 +23,23 @@ def simplify(graph: Graph) -> Graph:
         if key in seen:
             return seen[key].results
         simpler = _simpler(node)
-        if simpler is None and not isinstance(node.op, p.Extern):
+        if simpler is None and (isinstance(node.op, Check) or not node.op.has_effect):
             seen[key] = node
         return simpler
 
-    return rewrite(graph, rule)
+    return rewrite(graph, rule, regions=simplify)
 
 
 def _simpler(node: Node) -> Value | Sequence[Value] | None:
     match node.op:
-        case p.Check():
-            return () if _uniform(node.operands[0]) is True else None
-        case p.Extern() | p.Constant():
+        case Check():
+            return () if ops.uniform(node.operands[0]) is True else None
+        case _ if node.op.has_effect or isinstance(node.op, p.Constant):
             return None
     if all(0 in result.shape for result in node.results) and not isinstance(node.op, p.Broadcast):
         return [ops.full(result.shape, 0, result.dtype) for result in node.results]
+    if any(0 in x.shape for x in node.operands) and (simpler := _from_nothing(node)):
+        return simpler
     match node.op:
         case Pointwise():
             return _fold(node) or _identity(node) or _before_broadcast(node)
@@ -47,12 +50,20 @@ def _simpler(node: Node) -> Value | Sequence[Value] | None:
     return None
 
 
-def _uniform(x: Value) -> Number | None:
-    """The value of every element, if they are one known constant."""
-    if isinstance(x.op, p.Broadcast):
-        x = x.operands[0]
-    if isinstance(x.op, p.Constant) and x.rank == 0:
-        return x.dtype.round(x.op.array.item())
+def _from_nothing(node: Node) -> Value | None:
+    """A result that has elements, of an operand that has none."""
+    first, result = node.operands[0], node.results[0]
+    match node.op:
+        case p.Reduce(combiner) | p.ReduceWindow(combiner=combiner):
+            return ops.full(result.shape, p.identity(combiner, result.dtype), result.dtype)
+        case p.Matmul() | p.Convolution() | p.Gather() | SearchSorted():
+            return ops.full(result.shape, 0, result.dtype)
+        case p.Pad():
+            return ops.broadcast(node.operands[1], result.shape)
+        case p.Concat(axis):
+            return ops.concat(node.operands, axis)
+        case p.UpdateSlice() | p.Scatter():
+            return first
     return None
 
 
@@ -64,24 +75,20 @@ def _fold(node: Node) -> Value | None:
 def _identity(node: Node) -> Value | None:
     first, last = node.operands[0], node.operands[-1]
     match node.op:
-        case Select() if (condition := _uniform(first)) is not None:
+        case Select() if (condition := ops.uniform(first)) is not None:
             return node.operands[1 if condition else 2]
         case Convert(dtype) if isinstance(first.op, Convert):
-            # Widening a float loses nothing.
             (origin,) = first.operands
-            if origin.dtype.is_float and first.dtype.is_float:
-                return (
-                    ops.convert(origin, dtype) if origin.dtype.bytes < first.dtype.bytes else None
-                )
-        case Map("mul" | "div") if _uniform(last) == 1:
+            return ops.convert(origin, dtype) if first.dtype.holds(origin.dtype) else None
+        case Map("mul" | "div") if ops.uniform(last) == 1:
             return first
-        case Map("mul") if _uniform(first) == 1:
+        case Map("mul") if ops.uniform(first) == 1:
             return last
-        case Map("add" | "sub") if _uniform(last) == 0 and not first.dtype.is_float:
+        case Map("add" | "sub") if ops.uniform(last) == 0 and not first.dtype.is_float:
             return first
-        case Map("and") if first.dtype is DType.bool and True in map(_uniform, node.operands):
-            return last if _uniform(first) else first
-        case Map("div") if first.dtype.is_float and (divisor := _uniform(last)) is not None:
+        case Map("and") if first.dtype is DType.bool and True in map(ops.uniform, node.operands):
+            return last if ops.uniform(first) else first
+        case Map("div") if first.dtype.is_float and (divisor := ops.uniform(last)) is not None:
             # The reciprocal of a modest power of two is exact.
             fraction, exponent = math.frexp(divisor)
             if abs(fraction) == 0.5 and abs(exponent) < 14:
@@ -107,6 +114,10 @@ def _movement(node: Node) -> Value | None:
             return ops.reshape(x.operands[0], shape)
         case (p.Respell(shape), p.Respell()):
             return ops.respell(x.operands[0], shape)
+        case (p.Reshape(shape) | p.Respell(shape) | p.Broadcast(shape), _) if shape == x.shape:
+            return x
+        case (p.Slice(starts, steps, shape), _) if shape == x.shape:
+            return x if ({*starts}, {*steps}) == ({0}, {1}) else None
         case (p.Broadcast(shape), p.Broadcast()):
             return ops.broadcast(x.operands[0], shape)
         case (p.Transpose(outer), p.Transpose(inner)):

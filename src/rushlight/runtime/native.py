@@ -22,7 +22,7 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from rushlight.errors import RushlightError
-from rushlight.ir.primitives import Check, Extern
+from rushlight.ir.effects import Check, Extern
 from rushlight.ir.sizes import Shape, Symbol
 from rushlight.ir.types import Array, TensorType
 from rushlight.runtime import arena, threads

@@ -28,3 +28,12 @@ def array_at(address: int, type: TensorType, strides: Shape, sizes: Mapping[Symb
     span = sum((size - 1) * step for size, step in zip(shape, steps, strict=True))
     memory = (ctypes.c_byte * (span + type.dtype.bytes)).from_address(address)
     return np.ndarray(shape, type.dtype.numpy, memoryview(memory), strides=steps)
+
+
+def may_overlap_itself(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    reach = 0
+    for step, size in sorted(zip(map(abs, strides), shape, strict=True)):
+        if size > 1 and step <= reach:
+            return True
+        reach += (size - 1) * step
+    return False

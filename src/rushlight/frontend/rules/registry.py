@@ -13,8 +13,8 @@ from rushlight.frontend.compat import OpOverload, OpOverloadPacket
 from rushlight.frontend.symbols import Scalar
 from rushlight.frontend.tensors import DTYPES
 from rushlight.frontend.trace import Call, Tensor, written_positions
+from rushlight.ir.effects import Check
 from rushlight.ir.graph import Node, Value, make_node
-from rushlight.ir.primitives import Check
 from rushlight.ir.sizes import Expr, dense_strides
 from rushlight.ir.types import DType, TensorType
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from rushlight.ir import sizes
-from rushlight.ir.primitives import Check
+from rushlight.ir.effects import Check
 from rushlight.loops.dependences import buffers_of
 from rushlight.loops.expressions import Buffer
 from rushlight.loops.nests import HostStep, LoopProgram

@@ -1,0 +1,106 @@
+"""PyTorch's tensors and containers, as an `Executable` takes and returns them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from rushlight.errors import InputError
+from rushlight.frontend import compat
+from rushlight.frontend.compat import pytree
+from rushlight.frontend.export.sources import Exported
+from rushlight.frontend.tensors import DTYPES, TORCH_DTYPES, strided_view, to_array
+from rushlight.ir.types import Array, DType
+from rushlight.runtime.executable import Ints
+
+
+class TorchLibrary:
+    def __init__(self, exported: Exported) -> None:
+        program = exported.program
+        signature = program.module_call_graph[0].signature
+        by_position, by_keyword = program.call_spec.in_spec.children()
+        names = (
+            [*(signature.forward_arg_names or ())][: by_position.num_children] if signature else []
+        )
+        names += [f"args_{k}" for k in range(len(names), by_position.num_children)]
+        self._trees = dict(
+            zip(
+                [*names, *by_keyword.context],
+                by_position.children() + by_keyword.children(),
+                strict=True,
+            )
+        )
+        further = exported.parameters[len(names) :]
+        self._positional = [*names, *itertools.takewhile(self._trees.__contains__, further)]
+        self._results = program.call_spec.out_spec
+
+    def leaf_names(self) -> list[str]:
+        """Such as `x` and `cache['keys'][0]`."""
+        return [name + path for name, tree in self._trees.items() for path in _paths(tree)]
+
+    def flatten(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+        given = dict(zip(self._positional, args, strict=False))
+        if len(args) > len(given):
+            raise InputError(
+                f"the program takes {len(given)} arguments by position, not {len(args)}"
+            )
+        for name in kwargs:
+            if name in given or name not in self._trees:
+                problem = "is given twice" if name in given else "was not among them at export"
+                raise InputError(f"the arguments are {', '.join(self._trees)}; {name} {problem}")
+        given |= kwargs
+        leaves = []
+        for name, tree in self._trees.items():
+            if name not in given:
+                raise InputError(f"the argument {name} is missing")
+            try:
+                leaves += [given[name]] if tree.is_leaf() else _flattened(tree, given[name])
+            except (ValueError, TypeError, LookupError) as error:
+                raise InputError(f"{name} is not nested as it was at export: {error}") from None
+        return leaves
+
+    def unflatten(self, results: list[Any]) -> Any:
+        return self._results.unflatten(results)
+
+    def array(self, name: str, x: Any) -> Array | None:
+        if not isinstance(x, torch.Tensor):
+            return None
+        if x.dtype not in DTYPES:
+            raise InputError(f"{name} has the dtype {x.dtype}, which Rushlight does not take")
+        if not x.is_cpu or x.layout is not torch.strided or x.is_nested:
+            raise InputError(
+                f"{name} must be a dense tensor on the CPU, not {x.layout} on {x.device}"
+            )
+        if compat.is_plain(x):
+            return to_array(x)
+        resolved = to_array(x.resolve_neg().clone())
+        resolved.flags.writeable = False
+        return resolved
+
+    def empty(self, dtype: DType, shape: Ints, strides: Ints) -> tuple[Any, int]:
+        tensor = compat.empty_strided(shape, strides, TORCH_DTYPES[dtype])
+        return tensor, tensor.data_ptr()
+
+    def view(self, base: Any, dtype: DType, shape: Ints, strides: Ints, offset: int) -> Any:
+        return strided_view(base, TORCH_DTYPES[dtype], shape, strides, offset)
+
+    def wrote(self, x: Any) -> None:
+        torch.autograd.graph.increment_version(x)
+
+    def threads(self) -> int:
+        return torch.get_num_threads()
+
+
+def _flattened(tree: Any, value: Any) -> list[Any]:
+    """A list does as well as a tuple."""
+    if tree.type in (list, tuple) and type(value) in (list, tuple):
+        value = tree.type(value)
+    return list(tree.flatten_up_to(value))
+
+
+def _paths(tree: Any) -> list[str]:
+    paths, _ = pytree.tree_flatten_with_path(tree.unflatten(range(tree.num_leaves)))
+    return [pytree.keystr(path) for path, _ in paths]

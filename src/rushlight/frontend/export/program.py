@@ -1,0 +1,105 @@
+"""`rushlight.export`, and the `Program` that it makes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from rushlight import pipeline
+from rushlight.dump import Dump
+from rushlight.errors import InputError
+from rushlight.frontend import compat
+from rushlight.frontend.export import mlir
+from rushlight.frontend.export.snapshot import Snapshot, take_snapshot
+from rushlight.frontend.export.sources import exported
+from rushlight.frontend.options import Options
+from rushlight.ir.graph import Graph, Layout
+from rushlight.ir.sizes import dense_strides
+from rushlight.passes.simplify import simplify
+from rushlight.runtime.executable import Executable, Result, describe
+
+
+def export(
+    source: Any,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    dynamic_shapes: Any = None,
+    keep: Iterable[Any] = (),
+) -> Program:
+    """Take a snapshot of a module, a function, an `ExportedProgram` or a .pt2 file.
+
+    `args`, `kwargs` and `dynamic_shapes` are those of `torch.export.export`. The ops named in
+    `keep`, such as "aten.gelu", stay recognisable in MLIR.
+    """
+    kept = kept_ops(keep)
+    return Program(take_snapshot(exported(source, args, kwargs, dynamic_shapes), kept))
+
+
+def kept_ops(names: Iterable[Any]) -> set[compat.OpOverload]:
+    """A name without an overload stands for them all."""
+    found = set()
+    for name in [names] if isinstance(names, str) else names:
+        op: Any = torch.ops
+        for part in (
+            str(name).replace("::", ".").removeprefix("torch.").removeprefix("ops.").split(".")
+        ):
+            op = getattr(op, part, None)
+        if isinstance(op, compat.OpOverloadPacket):
+            found |= {getattr(op, overload) for overload in op.overloads()}
+        elif isinstance(op, compat.OpOverload):
+            found.add(op)
+        else:
+            raise InputError(f"cannot keep {name!r}: there is no such op; one is 'aten.gelu'")
+    return found
+
+
+class Program:
+    """A model's computation and weights, as they were at export. It prints as its Graph."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+
+    def __str__(self) -> str:
+        return str(simplify(mlir.entry_graph(self._snapshot)))
+
+    def specialize(self, /, *args: Any, **kwargs: Any) -> Program:
+        """The program with every size fixed to those of these arguments. Weights are shared."""
+        library, contract = self._snapshot.library, self._snapshot.contract
+        described, _ = describe(library, contract, library.flatten(args, kwargs))
+        return Program(self._snapshot.fixed(contract.check(described)[0]))
+
+    def to_mlir(self, dialect: str) -> str:
+        """A module in "linalg", "stablehlo", "tosa" or "torch", with the weights in it."""
+        return mlir.to_text(self._snapshot, dialect, with_weights=True)
+
+    def save_mlir(self, path: str | os.PathLike[str], dialect: str) -> None:
+        """Write a module that takes its weights as arguments, and them to a .safetensors beside it."""
+        mlir.save(self._snapshot, path, dialect)
+
+    def compile(self, target: str = "cpu", fallback: str = "error") -> Executable:
+        options = Options.parse(None, {"target": target, "fallback": fallback})
+        snapshot, convention, whole = (
+            self._snapshot,
+            self._snapshot.convention,
+            self._snapshot.graph,
+        )
+        options.report(snapshot.externs, whole_graph=False)
+        fresh, arguments = len(convention.fresh), len(convention.inputs)
+        values = sum(isinstance(result, Result) for result in convention.results)
+        outputs = whole.outputs[:fresh] + whole.outputs[fresh + values :]
+        layout = Layout(
+            (
+                *(x.strides for x in convention.inputs),
+                *(dense_strides(x.shape) for x in whole.inputs[arguments:]),
+            ),
+            tuple(x.strides for x in convention.fresh),
+            (*convention.written, *range(arguments, arguments + len(snapshot.state))),
+        )
+        graph = Graph.of(whole.symbols, whole.inputs, outputs, whole.effects)
+        code = pipeline.compile_graph(graph, layout, options.target, Dump())
+        state, weights = ([x.array for x in side] for side in (snapshot.state, snapshot.weights))
+        return Executable(code, snapshot.contract, convention, state, weights, snapshot.library)

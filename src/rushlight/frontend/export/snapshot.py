@@ -1,0 +1,264 @@
+"""Reads an `ExportedProgram` into our own trace and Graph, with copies of its weights."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+
+from rushlight.dump import Dump
+from rushlight.errors import UnsupportedError
+from rushlight.frontend import compat
+from rushlight.frontend.aliasing import Alias
+from rushlight.frontend.capture import Capture
+from rushlight.frontend.export.guards import contract_of, declared_symbols
+from rushlight.frontend.export.library import TorchLibrary
+from rushlight.frontend.export.sources import Exported
+from rushlight.frontend.importer import import_trace
+from rushlight.frontend.options import list_of
+from rushlight.frontend.overlap import find_overlaps
+from rushlight.frontend.recorder import Recorder
+from rushlight.frontend.rules import RULES
+from rushlight.frontend.signature import Returned
+from rushlight.frontend.symbols import Scalar, Symbols
+from rushlight.frontend.tensors import to_array
+from rushlight.frontend.torch_dialect import known_calls
+from rushlight.frontend.trace import Meta, Trace, Unsupported
+from rushlight.ir.binding import bind
+from rushlight.ir.graph import Graph
+from rushlight.ir.sizes import Expr, Symbol, dense_order, dense_strides
+from rushlight.ir.types import Array
+from rushlight.runtime.contract import Argument, Contract, Fixed
+from rushlight.runtime.executable import Convention, Number, Placed, Result
+
+_HELD = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+
+
+@dataclass(frozen=True)
+class Held:
+    """A parameter, a buffer or a constant. A tied one has several names."""
+
+    names: tuple[str, ...]
+    array: Array
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The inputs of `graph` and `trace` are the tensor arguments, the state and the weights.
+
+    Their outputs are the convention's fresh tensors; then the value of each tensor among the
+    results; then the new values of the arguments that are written to, and of the state.
+    """
+
+    graph: Graph
+    trace: Trace
+    """In the ops that the `torch` dialect has."""
+    sizes: Mapping[Symbol, int]
+    """The symbols of the trace that have been fixed since."""
+    contract: Contract
+    convention: Convention
+    state: tuple[Held, ...]
+    weights: tuple[Held, ...]
+    externs: tuple[Unsupported, ...]
+    library: TorchLibrary
+
+    def fixed(self, bound: Mapping[Symbol, int]) -> Snapshot:
+        def placed(x: Placed) -> Placed:
+            return Placed(*bind((x.type, x.strides, x.offset), bound))
+
+        convention = self.convention
+        results = (
+            replace(x, view=placed(x.view)) if isinstance(x, Result) and x.view else x
+            for x in convention.results
+        )
+        return replace(
+            self,
+            graph=bind(self.graph, bound),
+            sizes={**self.sizes, **bound},
+            contract=self.contract.fixed(bound),
+            convention=replace(
+                convention,
+                inputs=tuple(map(placed, convention.inputs)),
+                fresh=tuple(map(placed, convention.fresh)),
+                results=tuple(results),
+            ),
+        )
+
+
+def take_snapshot(exported: Exported, keep: Collection[compat.OpOverload]) -> Snapshot:
+    program, dump = exported.program, Dump()
+    dump.stage("fx", program.graph)
+    examples = [*map(compat.example_value, program.graph.find_nodes(op="placeholder"))]
+    shape_env = compat.shape_env_of(examples)
+    symbols = Symbols(shape_env, declared_symbols(program, shape_env))
+    recorder = Recorder(symbols, whole={*RULES, *keep})
+    with compat.learning_guards(shape_env), torch.no_grad(), torch.autocast("cpu", enabled=False):
+        return _Reader(exported, examples, recorder).snapshot(keep, dump)
+
+
+def _held_tensors(program: ExportedProgram) -> dict[int, tuple[str, torch.Tensor]]:
+    """By the position of their placeholders."""
+    tensors: dict[Any, Any] = {**program.constants, **program.state_dict}
+    found = {}
+    for k, spec in enumerate(program.graph_signature.input_specs):
+        if spec.kind in _HELD:
+            found[k] = str(spec.target), tensors[spec.target]
+        elif spec.kind is not InputKind.USER_INPUT:
+            raise UnsupportedError(
+                f"Rushlight cannot export {spec.arg.name}, a {spec.kind.name.lower()}"
+            )
+    return found
+
+
+def _ties(held: Mapping[int, tuple[str, torch.Tensor]]) -> dict[int, int]:
+    first: dict[Any, int] = {}
+    for k, (name, x) in held.items():
+        if not compat.is_plain(x) or compat.is_fake(x):
+            raise UnsupportedError(
+                f"Rushlight cannot export {name}: it is not dense data on the CPU"
+            )
+    keys = {k: (x.data_ptr(), x.dtype, x.shape, x.stride()) for k, (_, x) in held.items()}
+    return {k: j for k, key in keys.items() if (j := first.setdefault(key, k)) != k}
+
+
+def _placed(meta: Meta) -> Placed:
+    return Placed(meta.type, meta.strides, meta.offset)
+
+
+class _Reader:
+    def __init__(self, exported: Exported, examples: Sequence[Any], recorder: Recorder) -> None:
+        self._exported, self._program, self._recorder = exported, exported.program, recorder
+        self._held = _held_tensors(self._program)
+        self._capture = Capture(
+            self._program.graph_module, examples, recorder, tied=_ties(self._held)
+        )
+        if self._capture.obstacles:
+            raise UnsupportedError(f"Rushlight cannot export:{list_of(self._capture.obstacles)}")
+        self._leaves = [x for k, x in enumerate(self._capture.inputs) if k not in self._held]
+        self._arguments = [x.argument for x in self._leaves if isinstance(x, Alias)]
+
+    def _user_results(self) -> list[Any]:
+        """A functionalised program returns what it would have written, so that is written now."""
+        signature, functionaliser = self._program.graph_signature, self._capture.functionaliser
+        inputs = zip(signature.input_specs, self._capture.inputs, strict=True)
+        named = {(x.kind is InputKind.USER_INPUT, x.target or x.arg.name): a for x, a in inputs}
+        results, writes = [], []
+        for spec, result in zip(signature.output_specs, self._capture.results, strict=True):
+            if spec.kind in (OutputKind.USER_OUTPUT, OutputKind.LOSS_OUTPUT):
+                results.append(result)
+            elif spec.kind.name.endswith("_MUTATION"):
+                target = named[spec.kind is OutputKind.USER_INPUT_MUTATION, spec.target]
+                writes.append((target, functionaliser.copy(result)))
+            else:
+                raise UnsupportedError(f"Rushlight cannot export a {spec.kind.name.lower()} result")
+        if writes:  # Such a program's results are values, which the writes do not reach.
+            results = [functionaliser.copy(x) if isinstance(x, Alias) else x for x in results]
+        for target, value in writes:
+            functionaliser.assign(target, value)
+        return results
+
+    def _returned(self, result: Any) -> Any:
+        """A caller may be handed a view of its own dense tensor, but never one of the model's."""
+        if not isinstance(result, Alias) or result.argument is None:
+            return result
+        root = result.storage.value.meta
+        viewable = not result.views or dense_order(root.shape, root.strides) is not None
+        lent = result.argument in self._arguments and viewable
+        return result if lent else self._capture.functionaliser.copy(result)
+
+    def _tensors(self) -> dict[int, tuple[list[str], torch.Tensor]]:
+        """The model's own tensors, by their positions among the trace's inputs."""
+        found: dict[int, tuple[list[str], torch.Tensor]] = {}
+        for k, (name, tensor) in self._held.items():
+            found.setdefault(self._capture.inputs[k].argument, ([], tensor))[0].append(name)
+        first = len(found) + len(self._arguments)
+        for k, tensor in enumerate(self._capture.attributes):
+            found[first + k] = [f"attribute_{k}"], tensor
+        return found
+
+    def snapshot(self, keep: Collection[compat.OpOverload], dump: Dump) -> Snapshot:
+        results, copy = self._user_results(), self._capture.functionaliser.copy
+        shared = {id(x): self._returned(x) for x in results}
+        values = [copy(x) for x in results if isinstance(x, Alias)]
+        trace, signature = self._capture.close(([shared[id(x)] for x in results], values))
+        dump.stage("aten", trace)
+        graph, externs = import_trace(trace, signature.layout, self._recorder, {}, keep)
+        trace = known_calls(trace, self._recorder, keep)
+
+        tensors, written = self._tensors(), signature.mutated
+        read = {x for node in graph.nodes for x in node.operands} | set(graph.outputs)
+        state = [k for k in tensors if k in written]
+        weights = [k for k in tensors if k not in written and graph.inputs[k] in read]
+        _refuse_shared_state([tensors[k] for k in state + weights], len(state))
+        inputs = [*self._arguments, *state, *weights]
+        count = len(signature.fresh)
+        outputs = [*range(count), *(count + written.index(k) for k in inputs if k in written)]
+        graph = replace(
+            graph,
+            inputs=tuple(graph.inputs[k] for k in inputs),
+            outputs=tuple(graph.outputs[k] for k in outputs),
+        )
+        trace = replace(
+            trace,
+            inputs=tuple(trace.inputs[k] for k in inputs),
+            outputs=tuple(trace.outputs[k] for k in outputs),
+        )
+
+        numbers: list[Expr | Scalar] = []
+
+        def described(result: Any) -> Result | Number | Fixed:
+            if isinstance(result, Returned):
+                position = (
+                    result.position if result.fresh else self._arguments.index(result.position)
+                )
+                return Result(result.fresh, position, result.view and _placed(result.view))
+            if isinstance(result, Expr | Scalar):
+                numbers.append(result)
+                return Number(len(numbers) - 1)
+            return Fixed(result)
+
+        metas = [signature.inputs[k] for k in self._arguments]
+        targets = tuple(place for place, k in enumerate(self._arguments) if k in written)
+        convention = Convention(
+            tuple(
+                Placed(m.type, dense_strides(m.shape, dense_order(m.shape, m.strides)))
+                for m in metas
+            ),
+            tuple(map(_placed, signature.fresh[: count - len(values)])),
+            targets,
+            frozenset(targets if self._exported.saw_layout else ()),
+            tuple(map(described, signature.results[0])),
+        )
+        library = TorchLibrary(self._exported)
+        arguments = [*map(_argument, library.leaf_names(), self._leaves)]
+        contract = contract_of(self._program, arguments, graph, numbers, self._recorder)
+        states, frozen = (tuple(_held(*tensors[k]) for k in side) for side in (state, weights))
+        return Snapshot(
+            graph, trace, {}, contract, convention, states, frozen, tuple(externs), library
+        )
+
+
+def _argument(name: str, leaf: Any) -> Argument:
+    if isinstance(leaf, Scalar):
+        raise UnsupportedError(f"Rushlight cannot export {name}, a float or a bool that varies")
+    if isinstance(leaf, Alias):
+        return Argument(name, leaf.meta.type)
+    return Argument(name, leaf if isinstance(leaf, Expr) else Fixed(leaf))
+
+
+def _held(names: list[str], tensor: torch.Tensor) -> Held:
+    return Held(
+        tuple(names), to_array(tensor.detach().clone(memory_format=torch.contiguous_format))
+    )
+
+
+def _refuse_shared_state(tensors: Sequence[tuple[list[str], torch.Tensor]], written: int) -> None:
+    for overlap in find_overlaps([tensor for _, tensor in tensors], range(written)):
+        names = " and ".join(tensors[k][0][0] for k in overlap.members)
+        raise UnsupportedError(
+            f"Rushlight cannot export a write to {names}, whose elements overlap"
+        )

@@ -1,0 +1,137 @@
+"""From what the user hands to `export` to an `ExportedProgram`."""
+
+from __future__ import annotations
+
+import inspect
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.overrides import TorchFunctionMode
+
+from rushlight.errors import InputError
+from rushlight.frontend import compat
+
+_LAYOUT_DEPENDENT = frozenset(
+    [
+        "as_strided",
+        "contiguous",
+        "flatten",
+        "is_contiguous",
+        "ravel",
+        "reshape",
+        "reshape_as",
+        "stride",
+        "to",
+    ]
+)
+"""The calls that make a view or a copy, or give an answer, according to a tensor's strides."""
+
+
+@dataclass(frozen=True)
+class Exported:
+    program: ExportedProgram
+    parameters: Sequence[str] = ()
+    """Those of the model's parameters that can be given by position, if they are known."""
+    saw_layout: bool = True
+    """Whether tracing may have depended on the strides of a tensor that was written to."""
+
+
+def exported(
+    source: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None,
+    dynamic_shapes: Any,
+    strict: bool = False,
+) -> Exported:
+    if isinstance(source, str | os.PathLike | ExportedProgram):
+        if dynamic_shapes is not None:
+            raise InputError("dynamic_shapes cannot change a program that is already exported")
+        return Exported(source if isinstance(source, ExportedProgram) else _load(source))
+    if not callable(source):
+        raise InputError(
+            "export takes a module, a function, an ExportedProgram or the path of a .pt2 file,"
+            f" not {type(source).__name__}"
+        )
+    if not isinstance(args, tuple | list):
+        raise InputError(
+            f"args must be a tuple of the model's arguments, not {type(args).__name__}"
+        )
+    module = source if isinstance(source, torch.nn.Module) else _as_module(source)
+    args, kwargs = _distinct((tuple(args), dict(kwargs or {})))
+    watch = _LayoutWatch()
+    with compat.keeping_lines_of(source), watch:
+        program = torch.export.export(
+            module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=strict
+        )
+    parameters = inspect.signature(module.forward).parameters.values()
+    positional = [
+        x.name for x in parameters if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)
+    ]
+    return Exported(program, positional, strict or watch.saw_written_layout())
+
+
+def _load(path: str | os.PathLike[str]) -> ExportedProgram:
+    try:
+        with open(path, "rb") as file:
+            return torch.export.load(file)
+    except OSError as error:
+        raise InputError(f"cannot read {os.fspath(path)}: {error.strerror}") from None
+    except Exception as error:
+        raise InputError(f"{os.fspath(path)} is not a .pt2 file that PyTorch can load") from error
+
+
+def _distinct(arguments: Any) -> Any:
+    """Export takes a tensor that is passed twice for one input, whatever later calls pass."""
+    seen: set[int] = set()
+
+    def own(x: torch.Tensor) -> torch.Tensor:
+        repeated = id(x) in seen
+        seen.add(id(x))
+        return x.detach().clone() if repeated else x
+
+    leaves = compat.pytree.tree_leaves(arguments)
+    tensors = [id(x) for x in leaves if isinstance(x, torch.Tensor)]
+    if len(set(tensors)) == len(tensors):
+        return arguments
+    return compat.pytree.tree_map_only(torch.Tensor, own, arguments)
+
+
+def _as_module(function: Callable[..., Any]) -> torch.nn.Module:
+    """It holds the modules that the function uses, so that their weights keep their names."""
+    module: torch.nn.Module = type(
+        "Function", (torch.nn.Module,), {"forward": staticmethod(function)}
+    )()
+    if isinstance(owner := getattr(function, "__self__", None), torch.nn.Module):
+        compat.share_contents(module, owner)
+    elif inspect.isfunction(function):
+        used = inspect.getclosurevars(function)
+        for name, value in {**used.globals, **used.nonlocals}.items():
+            if isinstance(value, torch.nn.Module) and not hasattr(module, name):
+                module.add_module(name, value)
+    return module
+
+
+class _LayoutWatch(TorchFunctionMode):
+    """Export leaves no trace of a `.contiguous()` that did nothing, so this looks on."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._asked: list[tuple[torch.Tensor, int]] = []
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if (
+            getattr(func, "__name__", None) in _LAYOUT_DEPENDENT
+            and args
+            and compat.is_fake(args[0])
+        ):
+            self._asked.append((args[0], compat.version(args[0])))
+        return func(*args, **kwargs or {})
+
+    def saw_written_layout(self) -> bool:
+        return any(compat.version(tensor) != version for tensor, version in self._asked)

@@ -1,0 +1,43 @@
+"""Copies of graphs, with other operands or with some sizes fixed."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from rushlight.ir.graph import Graph, Node, Primitive, Value
+from rushlight.ir.sizes import Expr, Symbol, substitute
+from rushlight.ir.types import TensorType
+
+
+def bind(holder: Any, sizes: Mapping[Symbol, int]) -> Any:
+    """A size, a type, a primitive, a graph or a tuple of them, with these symbols' values in."""
+    match holder:
+        case Expr():
+            return substitute(holder, sizes)
+        case tuple():
+            return tuple(bind(item, sizes) for item in holder)
+        case TensorType(dtype, shape):
+            return TensorType(dtype, bind(shape, sizes))
+        case Primitive() if sizes:
+            return replace(holder, **{k: bind(v, sizes) for k, v in holder.attributes().items()})
+        case Graph():
+            inputs = [Value(bind(value.type, sizes)) for value in holder.inputs]
+            free = [symbol for symbol in holder.symbols if symbol not in sizes]
+            return Graph.of(free, inputs, *inline(holder, inputs, sizes))
+    return holder
+
+
+def inline(
+    graph: Graph, operands: Sequence[Value], sizes: Mapping[Symbol, int] | None = None
+) -> tuple[list[Value], list[Node]]:
+    """New nodes that do a graph's work on these operands: its outputs, and its effects."""
+    renamed, effects, sizes = dict(zip(graph.inputs, operands, strict=True)), [], sizes or {}
+    for old in graph.nodes:
+        node = Node(bind(old.op, sizes), tuple(renamed[x] for x in old.operands), source=old.source)
+        node.results = tuple(Value(bind(result.type, sizes), node) for result in old.results)
+        renamed.update(zip(old.results, node.results, strict=True))
+        if node.op.has_effect:
+            effects.append(node)
+    return [renamed[output] for output in graph.outputs], effects

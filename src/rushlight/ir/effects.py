@@ -1,0 +1,64 @@
+"""The primitives that must run in their order, whether or not anything reads their results."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from rushlight.ir.graph import Primitive, require
+from rushlight.ir.sizes import Size
+from rushlight.ir.types import Array, DType, TensorType
+
+
+@dataclass(frozen=True)
+class Effect(Primitive):
+    @property
+    def has_effect(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class AsSize(Effect):
+    """Gives a symbol the value of an i64 of rank 0, for the nodes that follow."""
+
+    size: Size
+
+    def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
+        require(operands == (TensorType(DType.i64, ()),), "not an i64 of rank 0")
+        return ()
+
+    def evaluate(self, *operands: Array) -> tuple[Array, ...]:
+        return ()
+
+
+@dataclass(frozen=True)
+class Check(Effect):
+    """Raises `error(message)` unless every element of its bool operand is true."""
+
+    error: type[Exception]
+    message: str
+
+    def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
+        (condition,) = operands
+        require(condition.dtype is DType.bool, "the condition is not bool")
+        return ()
+
+    def evaluate(self, *operands: Array) -> tuple[Array, ...]:
+        if not operands[0].all():
+            raise self.error(self.message)
+        return ()
+
+
+@dataclass(frozen=True)
+class Extern(Effect):
+    """A call to code outside the graph. `function` must not change or keep its operands."""
+
+    name: str
+    types: tuple[TensorType, ...]
+    function: Callable[..., Sequence[Array]] = field(repr=False)
+
+    def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
+        return self.types
+
+    def evaluate(self, *operands: Array) -> tuple[Array, ...]:
+        return tuple(self.function(*operands))

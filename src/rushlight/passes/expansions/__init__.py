@@ -1,0 +1,1 @@
+"""Primitives written in terms of others, for the targets that lack them."""

@@ -1,0 +1,171 @@
+"""Pointwise functions in terms of more common ones, with their NaNs and infinities in place."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from rushlight.ir import ops
+from rushlight.ir.graph import Value
+from rushlight.ir.ops import absolute, add, div, mul, select, sub
+from rushlight.ir.types import DType
+
+
+def simpler(function: str, *operands: Value) -> Value | None:
+    """The function in a wider dtype, if theirs is narrow; else in other functions, if it can be."""
+    dtype = operands[0].dtype
+    if dtype is DType.bool:
+        return _LOGIC[function](*operands) if function in _LOGIC else None
+    if dtype.bytes < 4 or dtype is DType.u32:
+        wide = DType.f32 if dtype.is_float else DType.i64 if dtype is DType.u32 else DType.i32
+        result = ops.pointwise(function, *(ops.convert(x, wide) for x in operands))
+        return result if result.dtype is DType.bool else ops.convert(result, dtype)
+    if function == "ne":
+        return ops.not_(ops.eq(*operands))
+    if function == "rem":
+        return _remainder(*operands)
+    return _FLOATS[function](*operands) if function in _FLOATS else None
+
+
+_LOGIC: dict[str, Callable[[Value, Value], Value]] = {
+    "ne": ops.xor,
+    "eq": lambda a, b: ops.not_(ops.xor(a, b)),
+    "lt": lambda a, b: ops.and_(ops.not_(a), b),
+    "le": lambda a, b: ops.or_(ops.not_(a), b),
+}
+
+
+def is_negative(x: Value) -> Value:
+    """Negative zero too."""
+    return ops.lt(add(x, div(1, x)), 0)
+
+
+def _with_sign_of(x: Value, size: Value) -> Value:
+    return select(ops.lt(x, 0), ops.neg(size), size)
+
+
+def _trunc(x: Value) -> Value:
+    return select(ops.lt(x, 0), ops.pointwise("ceil", x), ops.floor(x))
+
+
+def is_odd(whole: Value) -> Value:
+    half = mul(whole, 0.5)
+    return ops.lt(ops.floor(half), half)
+
+
+def _round(x: Value) -> Value:
+    below = ops.floor(x)
+    excess = sub(x, below)
+    up = ops.or_(ops.gt(excess, 0.5), ops.and_(ops.eq(excess, 0.5), is_odd(below)))
+    return select(up, ops.pointwise("ceil", x), below)
+
+
+def _remainder(a: Value, b: Value) -> Value:
+    """For floats, right to within the rounding of `a`."""
+    if not a.dtype.is_float:
+        return sub(a, mul(div(a, b), b))
+    top, bottom = absolute(a), absolute(b)
+    rest = sub(top, mul(ops.floor(div(top, bottom)), bottom))
+    rest = select(ops.lt(rest, 0), add(rest, bottom), rest)
+    rest = select(ops.ge(rest, bottom), sub(rest, bottom), rest)
+    return select(ops.lt(top, bottom), a, _with_sign_of(a, rest))
+
+
+def _expm1(x: Value) -> Value:
+    half = ops.tanh(mul(x, 0.5))
+    return select(ops.lt(absolute(x), 0.5), div(add(half, half), sub(1, half)), sub(ops.exp(x), 1))
+
+
+def _log1p(x: Value) -> Value:
+    # Near zero it is 2 atanh(t), whose series needs nothing of `log`.
+    t = div(x, add(x, 2))
+    terms = 16 if x.dtype is DType.f64 else 7
+    near = mul(t, _polynomial(mul(t, t), [2 / (2 * k + 1) for k in range(terms)]))
+    return select(ops.lt(absolute(x), 0.45), near, ops.log(add(x, 1)))
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """Lowest degree first."""
+    result = ops.as_value(coefficients[-1], x.dtype)
+    for coefficient in reversed(coefficients[:-1]):
+        result = add(mul(result, x), coefficient)
+    return result
+
+
+@functools.cache
+def _fit(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
+    """The polynomial that interpolates at Chebyshev's points, in powers of `x - (low + high)/2`."""
+    middle, reach = (low + high) / 2, (high - low) / 2
+    sampled = np.vectorize(lambda t: function(middle + reach * t))
+    powers = np.polynomial.chebyshev.cheb2poly(
+        np.polynomial.chebyshev.chebinterpolate(sampled, degree)
+    )
+    return [float(coefficient) / reach**k for k, coefficient in enumerate(powers)]
+
+
+def _fitted(
+    x: Value, function: Callable[[float], float], low: float, high: float, degrees: tuple[int, int]
+) -> Value:
+    """`degrees` are those for f32 and for f64."""
+    coefficients = _fit(function, low, high, degrees[x.dtype is DType.f64])
+    return _polynomial(sub(x, (low + high) / 2), coefficients)
+
+
+def _erf_ratio(square: float) -> float:
+    return math.erf(math.sqrt(square)) / math.sqrt(square)
+
+
+def _log_erfc(x: float) -> float:
+    return math.log(math.erfc(x))
+
+
+def _erf(x: Value) -> Value:
+    size, limit = absolute(x), 6.0 if x.dtype is DType.f64 else 4.0
+    near = mul(x, _fitted(mul(x, x), _erf_ratio, 0.0, 1.0, (6, 12)))
+    tail = ops.exp(_fitted(ops.minimum(size, limit), _log_erfc, 1.0, limit, (8, 26)))
+    return select(ops.gt(size, 1), _with_sign_of(x, sub(1, tail)), near)
+
+
+def _atan_ratio(square: float) -> float:
+    return math.atan(math.sqrt(square)) / math.sqrt(square)
+
+
+def _atan2(y: Value, x: Value) -> Value:
+    rise, run = absolute(y), absolute(x)
+    slope = div(ops.minimum(rise, run), ops.maximum(rise, run))
+    # Two zeros make no angle, and two infinities half a right one.
+    slope = select(ops.eq(rise, run), ops.convert(ops.gt(run, 0), x.dtype), slope)
+    angle = mul(slope, _fitted(mul(slope, slope), _atan_ratio, 0.0, 1.0, (9, 20)))
+    angle = select(ops.gt(rise, run), sub(math.pi / 2, angle), angle)
+    angle = select(is_negative(x), sub(math.pi, angle), angle)
+    return select(is_negative(y), ops.neg(angle), angle)
+
+
+def power_from(
+    positive_power: Callable[[Value, Value], Value], base: Value, exponent: Value
+) -> Value:
+    """`pow`, from one that takes only a positive, finite base and a finite exponent."""
+    size = absolute(base)
+    finite = ops.and_(ops.lt(size, math.inf), ops.lt(absolute(exponent), math.inf))
+    ordinary = ops.and_(finite, ops.gt(size, 0))
+    result = positive_power(select(ordinary, size, 1), select(ordinary, exponent, 1))
+    result = select(ordinary, result, ops.exp(mul(ops.log(size), exponent)))
+    result = select(ops.eq(size, 1), select(ops.eq(exponent, exponent), 1, exponent), result)
+    whole = ops.eq(ops.floor(exponent), exponent)
+    flipped = ops.and_(is_negative(base), ops.and_(whole, is_odd(exponent)))
+    result = select(flipped, ops.neg(result), result)
+    undefined = ops.and_(ops.and_(ordinary, ops.lt(base, 0)), ops.not_(whole))
+    one = ops.or_(ops.eq(exponent, 0), ops.eq(base, 1))
+    return select(one, 1, select(undefined, math.nan, result))
+
+
+_FLOATS: dict[str, Callable[..., Value]] = {
+    "trunc": _trunc,
+    "round": _round,
+    "expm1": _expm1,
+    "log1p": _log1p,
+    "erf": _erf,
+    "tan": lambda x: div(ops.pointwise("sin", x), ops.pointwise("cos", x)),
+    "atan2": _atan2,
+}

@@ -1,0 +1,142 @@
+"""Strided slices, updates, gathers and scatters, in their simplest forms."""
+
+import functools
+from collections.abc import Sequence
+
+from rushlight.ir import ops, sizes
+from rushlight.ir import primitives as p
+from rushlight.ir.graph import Node, Value, apply
+from rushlight.ir.pointwise import Map
+from rushlight.ir.sizes import Size
+from rushlight.ir.types import DType
+
+
+def _pad_axis(x: Value, axis: int, before: Size, after: Size) -> Value:
+    none = [0] * x.rank
+    return ops.pad(x, ops.replaced(none, axis, before), ops.replaced(none, axis, after))
+
+
+def _span(count: Size, step: Size) -> Size:
+    return sizes.maximum((count - 1) * step + 1, 0)
+
+
+def strided_slice(op: p.Slice, x: Value) -> Value | None:
+    """Fold each strided axis into rows one step long, and take the first of each."""
+    if set(op.steps) <= {1}:
+        return None
+    for axis, (start, step, count) in enumerate(zip(op.starts, op.steps, op.shape, strict=True)):
+        if step == 1 or count == 1:
+            x = ops.slice_axis(x, axis, start, count)
+            continue
+        if not sizes.known_le(start + count * step, x.shape[axis]):
+            x = _pad_axis(x, axis, 0, step - 1)
+        x = ops.slice_axis(x, axis, start, count * step)
+        rows = ops.reshape(x, ops.replaced(x.shape, axis, count, step))
+        x = ops.reshape(ops.slice_axis(rows, axis + 1, 0, 1), ops.replaced(x.shape, axis, count))
+    return x
+
+
+def _placed(x: Value, axis: int, start: Size, step: Size, size: Size) -> Value:
+    """`x` among zeros, at `start + i*step` along an axis of this size."""
+    count = x.shape[axis]
+    if step != 1 and count != 1:
+        rows = _pad_axis(ops.unsqueeze(x, axis + 1), axis + 1, 0, step - 1)
+        x = ops.reshape(rows, ops.replaced(x.shape, axis, count * step))
+        x = ops.slice_axis(x, axis, 0, _span(count, step))
+    x = _pad_axis(x, axis, start, size - start - x.shape[axis])
+    return ops.respell(x, ops.replaced(x.shape, axis, size))
+
+
+def update_slice(op: p.UpdateSlice, x: Value, update: Value) -> Value:
+    columns = enumerate(zip(op.starts, op.steps, update.shape, strict=True))
+    partial = [(axis, *rest) for axis, rest in columns if rest != (0, 1, x.shape[axis])]
+    match partial:
+        case []:
+            return update
+        case [(axis, start, 1, count)]:
+            spans = (0, start), (start + count, x.shape[axis] - start - count)
+            if all(length == 0 or sizes.known_le(1, length) for _, length in spans):
+                first, last = (ops.slice_axis(x, axis, *span) for span in spans)
+                return ops.respell(ops.concat([first, update, last], axis), x.shape)
+    masks = []
+    for axis, start, step, count in partial:
+        update = _placed(update, axis, start, step, x.shape[axis])
+        mask = _placed(ops.full([count], True, DType.bool), 0, start, step, x.shape[axis])
+        masks.append(ops.unsqueeze(mask, *range(1, x.rank - axis)))
+    return ops.select(functools.reduce(ops.and_, masks), update, x)
+
+
+def _indices(node: Node) -> list[tuple[Value, Size]]:
+    """The indices of a gather or a scatter, each with the size of its axis."""
+    assert isinstance(node.op, p.Gather | p.Scatter)
+    axes, shape = node.op.axes, node.operands[0].shape
+    return list(zip(node.operands[-len(axes) :], (shape[axis] for axis in axes), strict=True))
+
+
+def _as_size(x: Value) -> Size | None:
+    x = x.operands[0] if isinstance(x.op, p.Broadcast) else x
+    number = ops.uniform(x)
+    return (
+        x.op.size if isinstance(x.op, p.SizeValue) else number if isinstance(number, int) else None
+    )
+
+
+def _is_within(index: Value, size: Size) -> bool:
+    while isinstance(index.op, p.Broadcast | p.Reshape | p.Respell | p.Transpose):
+        index = index.operands[0]
+    match index.op, index.operands:
+        case p.Iota(shape, axis), _:
+            return sizes.known_le(shape[axis], size)
+        case Map("max"), (inner, least) if inner.op == Map("min") and ops.uniform(least) == 0:
+            return _as_size(inner.operands[1]) == size - 1
+    return False
+
+
+def is_clamped(node: Node) -> bool:
+    """Whether a target can take the indices of a gather or a scatter as they are."""
+    return all(_is_within(index, size) for index, size in _indices(node))
+
+
+def _clamp(index: Value, size: Size) -> Value:
+    return index if _is_within(index, size) else ops.maximum(ops.minimum(index, size - 1), 0)
+
+
+def clamped(node: Node) -> Value | None:
+    if is_clamped(node):
+        return None
+    indices = [_clamp(index, size) for index, size in _indices(node)]
+    return apply(node.op, *node.operands[: -len(indices)], *indices)
+
+
+def _as_rows(node: Node, axes: Sequence[int]) -> tuple[Value, Value]:
+    """The first operand as a matrix whose rows are what the indices pick, and the rows' numbers."""
+    x, pairs = node.operands[0], _indices(node)
+    numbers = pairs[0][0]
+    if len(pairs) > 1:
+        numbers = _clamp(*pairs[0])
+        for index, size in pairs[1:]:
+            numbers = ops.add(ops.mul(numbers, size), _clamp(index, size))
+    count = sizes.product(size for _, size in pairs)
+    rows = ops.reshape(ops.move_axes(x, axes, 0), (count, sizes.product(p.without(x.shape, axes))))
+    return rows, ops.reshape(_clamp(numbers, count), [numbers.type.count])
+
+
+def gather_rows(node: Node, axes: Sequence[int]) -> Value:
+    """Any gather, as one that picks a list of rows from a matrix."""
+    rows, numbers = _as_rows(node, axes)
+    return ops.reshape(ops.gather(rows, [0], [numbers]), node.results[0].shape)
+
+
+def scatter_by_comparing(node: Node, op: p.Scatter) -> Value:
+    """Each row looks through all the updates for its own, so the work is the product of the two."""
+    x, (rows, numbers) = node.operands[0], _as_rows(node, op.axes)
+    updates = ops.reshape(node.operands[1], (numbers.shape[0], rows.shape[1]))
+    hits = ops.eq(ops.iota([rows.shape[0], 1]), numbers)
+    if op.combiner:
+        own = ops.select(ops.unsqueeze(hits, 2), updates, p.identity(op.combiner, x.dtype))
+        rows = ops.pointwise(op.combiner, rows, ops.reduce(own, op.combiner, [1]))
+    else:
+        last = ops.reduce(ops.select(hits, ops.iota(numbers.shape), -1), "max", [1])
+        rows = ops.select(ops.unsqueeze(ops.ge(last, 0), 1), ops.gather(updates, [0], [last]), rows)
+    order = [*op.axes, *(axis for axis in range(x.rank) if axis not in op.axes)]
+    return ops.transpose(ops.reshape(rows, [x.shape[axis] for axis in order]), ops.inverse(order))

@@ -1,0 +1,234 @@
+"""A compiled, exported program, which is called like the model that it came from."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+
+from rushlight.errors import InputError
+from rushlight.ir.binding import bind
+from rushlight.ir.sizes import Shape, Size
+from rushlight.ir.types import Array, DType, TensorType
+from rushlight.runtime.contract import Contract, Described, Fixed
+from rushlight.runtime.program import Runnable, may_overlap_itself
+
+Ints: TypeAlias = tuple[int, ...]
+_MOST_REMEMBERED_SIZES = 1024
+
+
+@dataclass(frozen=True)
+class Placed:
+    """A tensor's type and its place in memory, in elements."""
+
+    type: TensorType
+    strides: Shape
+    offset: Size = 0
+
+
+@dataclass(frozen=True)
+class Result:
+    """A tensor among the results: a tensor argument, a fresh output, or a view of either."""
+
+    fresh: bool
+    position: int
+    view: Placed | None = None
+
+
+@dataclass(frozen=True)
+class Number:
+    """A number among the results, which the contract works out."""
+
+    position: int
+
+
+@dataclass(frozen=True)
+class Convention:
+    """How a call's tensors meet the code, which takes the arguments, the state and the weights."""
+
+    inputs: tuple[Placed, ...]
+    """The tensor arguments, as the code reads them."""
+    fresh: tuple[Placed, ...]
+    written: tuple[int, ...]
+    """The tensor arguments that the program writes to."""
+    layout_matters: frozenset[int]
+    """Those of them to which the model might write otherwise, if their strides were others."""
+    results: tuple[Result | Number | Fixed, ...]
+
+
+class Library(Protocol):
+    """The tensors and the containers that a caller uses."""
+
+    def flatten(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]: ...
+
+    def unflatten(self, results: list[Any]) -> Any: ...
+
+    def array(self, name: str, x: Any) -> Array | None:
+        """A tensor's own memory; None for what is no tensor."""
+
+    def empty(self, dtype: DType, shape: Ints, strides: Ints) -> tuple[Any, int]:
+        """A new tensor and its address."""
+
+    def view(self, base: Any, dtype: DType, shape: Ints, strides: Ints, offset: int) -> Any: ...
+
+    def wrote(self, x: Any) -> None: ...
+
+    def threads(self) -> int: ...
+
+
+def describe(
+    library: Library, contract: Contract, leaves: Sequence[Any]
+) -> tuple[list[Described], list[Array]]:
+    """A call's leaves as the contract checks them, and the memory of the tensors among them."""
+    described: list[Described] = []
+    arrays = []
+    for argument, leaf in zip(contract.arguments, leaves, strict=True):
+        array = library.array(argument.name, leaf)
+        described.append(Fixed(leaf) if array is None else (DType.of(array), array.shape))
+        arrays += [] if array is None else [array]
+    return described, arrays
+
+
+@dataclass(frozen=True)
+class _Sized:
+    """All of a call that depends on its sizes alone."""
+
+    sizes: list[int]
+    inputs: list[tuple[DType, Ints, Ints]]
+    fresh: list[tuple[DType, Ints, Ints]]
+    views: dict[Placed, tuple[DType, Ints, Ints, int]]
+    numbers: list[Any]
+
+
+class Executable:
+    """Takes and returns what the model does. `Program.compile` makes one."""
+
+    def __init__(
+        self,
+        code: Runnable,
+        contract: Contract,
+        convention: Convention,
+        state: Sequence[Array],
+        weights: Sequence[Array],
+        library: Library,
+    ) -> None:
+        self._code, self._contract, self._convention = code, contract, convention
+        self._first_state, self._weights, self._library = state, weights, library
+        self._tensors = [
+            k for k, x in enumerate(contract.arguments) if isinstance(x.expected, TensorType)
+        ]
+        self._sized: dict[tuple[Any, ...], _Sized] = {}
+        self._reset()
+
+    def _reset(self) -> None:
+        self._state = [array.copy() for array in self._first_state]
+        self._held = [array.ctypes.data for array in (*self._state, *self._weights)]
+
+    def fresh(self) -> Executable:
+        """One that shares the code and the weights, with the mutated buffers as they were at export."""
+        twin = copy.copy(self)
+        twin._reset()
+        return twin
+
+    def _work_out(self, described: Sequence[Described]) -> _Sized:
+        bound, numbers = self._contract.check(described)
+
+        def concrete(x: Placed) -> Any:
+            return x.type.dtype, *bind((x.type.shape, x.strides, x.offset), bound)
+
+        convention = self._convention
+        views = (x.view for x in convention.results if isinstance(x, Result))
+        return _Sized(
+            [bound[symbol] for symbol in self._code.symbols],
+            [concrete(x)[:3] for x in convention.inputs],
+            [concrete(x)[:3] for x in convention.fresh],
+            {view: concrete(view) for view in views if view},
+            [number.item() for number in numbers],
+        )
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        library, convention = self._library, self._convention
+        leaves = library.flatten(args, kwargs)
+        described, arrays = describe(library, self._contract, leaves)
+        key = tuple(repr(x.value) if isinstance(x, Fixed) else x for x in described)
+        if (sized := self._sized.get(key)) is None:
+            if len(self._sized) >= _MOST_REMEMBERED_SIZES:
+                self._sized.clear()
+            sized = self._sized[key] = self._work_out(described)
+        if convention.written:
+            self._check_writes(arrays, sized)
+
+        tensors = [leaves[k] for k in self._tensors]
+        usable, addresses, copies = tensors.copy(), [], {}
+        for k, (array, wanted) in enumerate(zip(arrays, sized.inputs, strict=True)):
+            if _lies_as(array, wanted[2]):
+                addresses.append(array.ctypes.data)
+                continue
+            usable[k], address = library.empty(*wanted)
+            addresses.append(address)
+            copies[k] = library.array("", usable[k])
+            np.copyto(copies[k], array)
+        fresh = [library.empty(*wanted) for wanted in sized.fresh]
+        addresses += [*self._held, *(address for _, address in fresh)]
+        self._code.run(sized.sizes, addresses, library.threads())
+        for k in convention.written:
+            if k in copies:
+                np.copyto(arrays[k], copies[k])
+            library.wrote(tensors[k])
+
+        @functools.cache  # A tensor that is returned twice is one object.
+        def tensor(result: Result) -> Any:
+            if result.view is None:
+                return fresh[result.position][0] if result.fresh else tensors[result.position]
+            base = fresh[result.position][0] if result.fresh else usable[result.position]
+            return library.view(base, *sized.views[result.view])
+
+        return library.unflatten(
+            [
+                tensor(x)
+                if isinstance(x, Result)
+                else sized.numbers[x.position]
+                if isinstance(x, Number)
+                else x.value
+                for x in convention.results
+            ]
+        )
+
+    def _check_writes(self, arrays: Sequence[Array], sized: _Sized) -> None:
+        names = [self._contract.arguments[k].name for k in self._tensors]
+        for k in self._convention.written:
+            array, strides, but = (
+                arrays[k],
+                sized.inputs[k][2],
+                f"the program writes to {names[k]}, but",
+            )
+            if not array.flags.writeable:
+                raise InputError(f"{but} it is read-only")
+            if array.size and may_overlap_itself(array.shape, array.strides):
+                raise InputError(f"{but} its elements overlap each other")
+            if k in self._convention.layout_matters and not _lies_as(array, strides):
+                raise InputError(
+                    f"{but} was exported for the strides {strides}: with others, the model"
+                    " might write to a copy where the program does not, or the reverse"
+                )
+            for other in itertools.chain(range(k), range(k + 1, len(arrays))):
+                if _share_memory(array, arrays[other]):
+                    raise InputError(
+                        f"{but} it overlaps {names[other]}; pass a copy of one of them"
+                    )
+
+
+def _lies_as(array: Array, strides: Ints) -> bool:
+    columns = zip(array.shape, array.strides, strides, strict=True)
+    same = all(size == 1 or have == want * array.itemsize for size, have, want in columns)
+    return (same and array.flags.aligned) or not array.size
+
+
+def _share_memory(first: Array, second: Array) -> bool:
+    """Exact for views such as two columns of one matrix, and cautious for harder ones."""
+    return bool(np.may_share_memory(first, second, max_work=10_000))

@@ -1,0 +1,1 @@
+"""The MLIR targets: one printer, and an emitter for each dialect."""

@@ -1,0 +1,257 @@
+"""What the dialects' emitters share: functions, and movement that is put off.
+
+A broadcast, a transpose or a reshape of unit axes emits nothing. It changes a `View`, which the
+ops that read it fold into their own indexing where the dialect lets them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar, TypeAlias
+
+import numpy as np
+
+from rushlight.errors import InternalError
+from rushlight.ir import ops
+from rushlight.ir import primitives as p
+from rushlight.ir.control import Call
+from rushlight.ir.effects import AsSize
+from rushlight.ir.graph import Graph, Node, Value
+from rushlight.ir.sizes import Shape, Size
+from rushlight.ir.types import Array, DType
+from rushlight.targets.mlir.printer import (
+    Module,
+    Ssa,
+    element_type,
+    extents,
+    listed,
+    string,
+)
+from rushlight.targets.mlir.sizes import SizeWriter, Tensor
+
+Axes: TypeAlias = tuple[int | None, ...]
+
+
+@dataclass(frozen=True)
+class View:
+    """A value, held in a tensor whose axis `k` runs along the value's axis `axes[k]`.
+
+    None stands for an axis of size 1. Along the axes that are missing, the value is broadcast.
+    """
+
+    tensor: Tensor
+    axes: Axes
+
+    @staticmethod
+    def of(tensor: Tensor, axes: Sequence[int | None] | None = None) -> View:
+        pairs = zip(range(len(tensor.shape)) if axes is None else axes, tensor.shape, strict=True)
+        return View(tensor, tuple(None if size == 1 else axis for axis, size in pairs))
+
+    @property
+    def spanned(self) -> list[int]:
+        return [axis for axis in self.axes if axis is not None]
+
+    def covers(self, shape: Shape) -> bool:
+        return len(self.spanned) == len(long_axes(shape))
+
+    def renumbered(self, numbers: Mapping[int, int]) -> View:
+        return View(self.tensor, tuple(None if a is None else numbers[a] for a in self.axes))
+
+
+def long_axes(shape: Shape) -> list[int]:
+    return [axis for axis, size in enumerate(shape) if size != 1]
+
+
+def conversion_steps(source: DType, target: DType) -> list[DType]:
+    """The dtypes that a conversion goes through in PyTorch, the last being the target."""
+    if source.is_float and target.kind in "iu" and target.bytes < 8 and target is not DType.i32:
+        return [DType.i64 if target is DType.u32 else DType.i32, target]
+    halves = [dtype for dtype in (source, target) if dtype.compute is not dtype]
+    return [DType.f32, target] if halves and DType.f32 not in (source, target) else [target]
+
+
+class Emitter(SizeWriter):
+    """Writes one function. A subclass supplies its dialect's ops."""
+
+    signless: ClassVar[bool] = True
+
+    def __init__(self, module: Module) -> None:
+        super().__init__(module)
+        self.views: dict[Value, View] = {}
+
+    # What a dialect supplies
+
+    @classmethod
+    def legalise(cls, graph: Graph) -> Graph:
+        """The graph in primitives that `emit` takes. Raises `UnsupportedError` if there is none."""
+        raise NotImplementedError
+
+    def emit(self, node: Node) -> View | Sequence[Tensor] | None:
+        """A node's results. None leaves them to a later node that is fused with it."""
+        raise NotImplementedError
+
+    def constant(self, array: Array) -> Tensor:
+        raise NotImplementedError
+
+    def iota(self, count: Size) -> Tensor:
+        raise NotImplementedError
+
+    def reshape(self, x: Tensor, shape: Shape) -> Tensor:
+        raise NotImplementedError
+
+    def transpose(self, x: Tensor, order: Sequence[int]) -> Tensor:
+        raise NotImplementedError
+
+    def broadcast(self, view: View, shape: Shape) -> Tensor:
+        raise NotImplementedError
+
+    def as_size(self, x: Tensor) -> Ssa:
+        raise NotImplementedError
+
+    def require(self, margin: Size, text: str) -> None:
+        """Stop the program unless the margin is not negative, if the dialect can."""
+
+    def call(self, op: Call, name: str, operands: Sequence[Tensor], types: list[str]) -> list[Ssa]:
+        signature = f"({listed(x.type for x in operands)}) -> ({listed(types)})"
+        return self.b.several(
+            f"func.call @{string(name)}({listed(operands)}) : {signature}", *types
+        )
+
+    # Types
+
+    def type(self, dtype: DType, shape: Shape) -> str:
+        return f"tensor<{'x'.join([*extents(shape), element_type(dtype, self.signless)])}>"
+
+    def types_of(self, values: Sequence[Value]) -> list[str]:
+        return [self.type(value.dtype, value.shape) for value in values]
+
+    def tensors(self, held: Sequence[Ssa], like: Sequence[Value]) -> list[Tensor]:
+        return [self.tensor(x, v.dtype, v.shape) for x, v in zip(held, like, strict=True)]
+
+    def arguments(self, like: Sequence[Value]) -> list[Tensor]:
+        return self.tensors([*map(self.b.fresh, self.types_of(like))], like)
+
+    def generic(
+        self,
+        name: str,
+        operands: Sequence[Ssa],
+        dtype: DType,
+        shape: Sequence[Size],
+        /,
+        regions: Sequence[str] = (),
+        **properties: object,
+    ) -> Tensor:
+        type = self.type(dtype, tuple(shape))
+        return self.tensor(
+            self.b.generic(name, operands, [type], regions, **properties)[0], dtype, shape
+        )
+
+    # Views
+
+    def reshaped(self, x: Tensor, shape: Sequence[Size]) -> Tensor:
+        return x if x.shape == tuple(shape) else self.reshape(x, tuple(shape))
+
+    def arranged(self, view: View, axes: Sequence[int | None]) -> Tensor:
+        """A tensor whose axes run along these of the value's. Those that it lacks have size 1."""
+        x, place = view.tensor, {axis: k for k, axis in enumerate(view.axes) if axis is not None}
+        shape = tuple(x.shape[place[axis]] if axis in place else 1 for axis in axes)
+        order = [place[axis] for axis in axes if axis in place]
+        units = [k for k, axis in enumerate(view.axes) if axis is None]
+        # A transpose needs no sizes, so it is also the simpler way to move a dynamic unit axis.
+        dynamic = any(not isinstance(size, int) for size in shape)
+        if len(axes) == len(view.axes) and shape != x.shape and (dynamic or order != sorted(order)):
+            x = self.transpose(x, [place[axis] if axis in place else units.pop(0) for axis in axes])
+        elif order != sorted(order):
+            x = self.transpose(x, units + order)
+        return self.reshaped(x, shape)
+
+    def whole(self, value: Value, order: Sequence[int] | None = None) -> Tensor:
+        """The value as a tensor of its own, or its transpose."""
+        order = range(value.rank) if order is None else order
+        view = self.views[value].renumbered({axis: k for k, axis in enumerate(order)})
+        shape = tuple(value.shape[axis] for axis in order)
+        covered = view.covers(shape)
+        return self.arranged(view, range(value.rank)) if covered else self.broadcast(view, shape)
+
+    def covering(self, value: Value) -> View:
+        """The value with no axis left to broadcast."""
+        view = self.views[value]
+        return view if view.covers(value.shape) else View.of(self.whole(value))
+
+    def shaped(self, value: Value, shape: Sequence[Size]) -> Tensor:
+        """The value's elements, in row-major order, in another shape."""
+        view = self.covering(value)
+        in_order = view.spanned == sorted(view.spanned)
+        return self.reshaped(view.tensor if in_order else self.whole(value), shape)
+
+    def _moved(self, node: Node) -> View | None:
+        result = node.results[0]
+        match node.op:
+            case p.Constant(array=array):
+                return View.of(self.constant(array))
+            case p.Iota(shape, axis):
+                return View.of(self.iota(shape[axis]), [axis])
+            case p.Broadcast():
+                x = node.operands[0]
+                return self.views[x].renumbered(
+                    {k: k + result.rank - x.rank for k in range(x.rank)}
+                )
+            case p.Transpose(order):
+                return self.views[node.operands[0]].renumbered(dict(enumerate(ops.inverse(order))))
+            case p.Reshape(shape) | p.Respell(shape):
+                x = node.operands[0]
+                old, new = long_axes(x.shape), long_axes(shape)
+                if [x.shape[axis] for axis in old] == [shape[axis] for axis in new]:
+                    return self.views[x].renumbered(dict(zip(old, new, strict=True)))
+                if isinstance(node.op, p.Respell) and extents(x.shape) == extents(shape):
+                    return View.of(replace(self.whole(x), shape=shape))
+                return View.of(self.shaped(x, shape))
+        return None
+
+    # Graphs
+
+    def run(self, graph: Graph, operands: Sequence[Tensor]) -> list[Tensor]:
+        """Emit a graph's nodes into the current block."""
+        self.views.update(zip(graph.inputs, map(View.of, operands), strict=True))
+        for node in graph.nodes:
+            self.b.source = node.source
+            made = self._node(node)
+            if isinstance(made, View):
+                self.views[node.results[0]] = made
+            elif made is not None:
+                for result, tensor in zip(node.results, made, strict=True):
+                    if (tensor.dtype, extents(tensor.shape)) != (
+                        result.dtype,
+                        extents(result.shape),
+                    ):
+                        raise InternalError(f"{node.op} gave {tensor.type}, not {result.type}")
+                    self.views[result] = View.of(replace(tensor, shape=result.shape))
+        return [self.whole(output) for output in graph.outputs]
+
+    def _node(self, node: Node) -> View | Sequence[Tensor] | None:
+        match node.op:
+            case AsSize(size):
+                self.defined[size] = self.as_size(self.whole(node.operands[0]))
+                return []
+            case Call() as op:
+                return self._call(op, node)
+        return (self._moved(node) if node.results else None) or self.emit(node)
+
+    def _call(self, op: Call, node: Node) -> list[Tensor]:
+        module, callee = self.b.module, type(self)(self.b.module)
+        callee.rulers = {}
+        arguments = callee.arguments(op.body.inputs)
+        callee.measure(arguments)
+        results = callee.run(op.body, arguments)
+        pieces = callee.b.function([*arguments, *callee.rulers.values()], results)
+        # XLA refines a function for one set of sizes, so only calls with equal sizes share one.
+        key = op.name, str([x.type for x in node.operands]), str(list(callee.rulers)), *pieces
+        if key not in module.function_names:
+            name = module.function_names[key] = f"{op.name}.{len(module.function_names)}"
+            module.functions.append([f"func.func private @{string(name)}", *pieces])
+        zero = View.of(self.constant(np.zeros((), np.int8)))
+        rulers = [self.broadcast(zero, (symbol,)) for symbol in callee.rulers]
+        operands = [*map(self.whole, node.operands), *rulers]
+        held = self.call(op, module.function_names[key], operands, self.types_of(node.results))
+        return self.tensors(held, node.results)

@@ -1,0 +1,486 @@
+"""Linalg on tensors, with `arith`, `math`, `tensor`, `scf` and `cf`.
+
+Matrix products, convolutions and pooling are named ops. The pointwise work of each ATen op is one
+`linalg.generic`, whose indexing maps take in its operands' broadcasts and transposes.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from rushlight.ir import ops, sizes
+from rushlight.ir import primitives as p
+from rushlight.ir.control import Control, If, While
+from rushlight.ir.effects import AsSize
+from rushlight.ir.graph import Graph, Node, Value
+from rushlight.ir.pointwise import Pointwise
+from rushlight.ir.sizes import Shape, Size
+from rushlight.ir.types import Array, DType, Number
+from rushlight.passes.expand import expansion
+from rushlight.passes.expansions import indexed, windows
+from rushlight.passes.rewrite import Replacement
+from rushlight.targets.mlir import legal
+from rushlight.targets.mlir.arith import Scalars
+from rushlight.targets.mlir.emitter import Emitter, View
+from rushlight.targets.mlir.printer import (
+    Module,
+    Ssa,
+    dense,
+    element_type,
+    extents,
+    is_static,
+    listed,
+    region,
+    string,
+    types,
+)
+from rushlight.targets.mlir.sizes import SizeFunction, Tensor
+
+_SIZE_OPS = {"div": "divui", "rem": "remui", "min": "minsi", "max": "maxsi"}
+_SPACES = {1: "w", 2: "hw", 3: "dhw"}
+
+
+def _is_depthwise(op: p.Convolution, weight: Value) -> bool:
+    return op.groups != 1 and weight.shape[:2] == (op.groups, 1)
+
+
+def _claims(node: Node) -> bool:
+    match node.op:
+        case p.Gather() | p.Scatter():
+            return indexed.is_clamped(node)
+        case p.Windowed() as op if len(op.strides) > 3 or not is_static(op.strides + op.dilations):
+            return False
+        case p.ReduceWindow(combiner=combiner):
+            return combiner in ("add", "max") and node.results[0].dtype.kind in "if"
+        case p.Convolution() as op:
+            return op.groups == 1 or len(op.strides) == 2 or _is_depthwise(op, node.operands[1])
+    sources = p.Constant | p.Iota | p.SizeValue | AsSize
+    return isinstance(node.op, sources | Pointwise | p.Movement | p.Reduce | p.Matmul | Control)
+
+
+def _lower(node: Node) -> Replacement:
+    if isinstance(node.op, p.Convolution) and len(node.op.strides) == 1:
+        return windows.in_two_dimensions(node.op, *node.operands)
+    return expansion(node, loops=True)
+
+
+def _fused_groups(graph: Graph) -> dict[Node, list[Node]]:
+    """For each pointwise node, the nodes that its loop computes: none if a later one's does."""
+    readers: defaultdict[Value, list[Node | None]] = defaultdict(list)
+    for output in graph.outputs:
+        readers[output].append(None)
+    root: dict[Node | None, Node] = {}
+    groups: dict[Node, list[Node]] = {}
+    for node in reversed(graph.nodes):
+        if isinstance(node.op, Pointwise):
+            groups[node] = []
+            match list({root.get(reader) for reader in readers[node.results[0]]}):
+                case [Node() as last] if last.source == node.source:
+                    root[node] = last
+            groups[root.setdefault(node, node)].insert(0, node)
+        for operand in node.operands:
+            readers[operand].append(node)
+    return groups
+
+
+def _runs(source: Shape, target: Shape) -> list[tuple[list[int], list[int]]]:
+    """Both shapes' axes, cut into as many runs of equal element count as can be."""
+    counts = {sizes.product(target[:k]): k for k in range(1, len(target))}
+    cuts = [(0, 0)]
+    for k in range(1, len(source)):
+        if (other := counts.get(sizes.product(source[:k]), 0)) > cuts[-1][1]:
+            cuts.append((k, other))
+    ends = [*cuts[1:], (len(source), len(target))]
+    return [([*range(a, c)], [*range(b, d)]) for (a, b), (c, d) in zip(cuts, ends, strict=True)]
+
+
+class Linalg(Emitter):
+    title = "linalg"
+
+    def __init__(self, module: Module) -> None:
+        super().__init__(module)
+        self.scalars = Scalars(self.b)
+        self._groups: dict[Node, list[Node]] = {}
+
+    @classmethod
+    def legalise(cls, graph: Graph) -> Graph:
+        return legal.legalised(graph, cls.title, _claims, _lower)
+
+    def run(self, graph: Graph, operands: Sequence[Tensor]) -> list[Tensor]:
+        self._groups |= _fused_groups(graph)
+        return super().run(graph, operands)
+
+    def _op(self, text: str, dtype: DType, shape: Sequence[Size]) -> Tensor:
+        """An op whose text ends with its result's type."""
+        type = self.type(dtype, tuple(shape))
+        return self.tensor(self.b.op(f"{text} {type}", type), dtype, shape)
+
+    # Sizes
+
+    def size_constant(self, number: int) -> Ssa:
+        return self.b.op(f"arith.constant {number} : index", "index")
+
+    def size_of(self, x: Tensor, axis: int) -> Ssa:
+        return self.b.op(f"tensor.dim {x}, {self.size(axis)} : {x.type}", "index")
+
+    def size_function(self, function: SizeFunction, left: Ssa, right: Ssa) -> Ssa:
+        return self.scalars.plain(f"arith.{_SIZE_OPS.get(function, function + 'i')}", left, right)
+
+    def as_size(self, x: Tensor) -> Ssa:
+        return self.scalars.cast("index_cast", self._extract(x, []), "index")
+
+    def require(self, margin: Size, text: str) -> None:
+        holds = self.scalars.function("le", DType.i64, self.size(0), self.size(margin))
+        self.b.several(f"cf.assert {holds}, {string(text)}")
+
+    def _mixed(self, amounts: Sequence[Size | Ssa]) -> str:
+        each = (self.size(x) if isinstance(x, sizes.Expr) else x for x in amounts)
+        return f"[{listed(each)}]"
+
+    # Making and moving tensors
+
+    def constant(self, array: Array) -> Tensor:
+        return self._op(f"arith.constant {dense(array)} :", DType.of(array), array.shape)
+
+    def _empty(self, dtype: DType, shape: Sequence[Size]) -> Tensor:
+        dynamic = [self.size(size) for size in shape if not isinstance(size, int)]
+        return self._op(f"tensor.empty({listed(dynamic)}) :", dtype, shape)
+
+    def _named(self, name: str, inputs: Sequence[Ssa], out: Tensor) -> Tensor:
+        text = f"linalg.{name} ins({listed(inputs)} : {types(inputs)}) outs({out} : {out.type}) ->"
+        return self._op(text, out.dtype, out.shape)
+
+    def _filled(self, fill: Number, dtype: DType, shape: Sequence[Size]) -> Tensor:
+        return self._named("fill", [self.scalars.constant(fill, dtype)], self._empty(dtype, shape))
+
+    def _extract(self, x: Tensor, index: Sequence[Ssa]) -> Ssa:
+        return self.b.op(f"tensor.extract {x}[{listed(index)}] : {x.type}", element_type(x.dtype))
+
+    def _generic(
+        self,
+        inputs: Sequence[View],
+        out: View,
+        body: Callable[..., Ssa],
+        rank: int,
+        reduced: Sequence[int] = (),
+    ) -> Tensor:
+        """`body` takes an element of each input, and then the one that `out` holds."""
+        loops, operands = listed(f"d{k}" for k in range(rank)), [*inputs, out]
+        indices = (listed(0 if k is None else f"d{k}" for k in view.axes) for view in operands)
+        maps = [self.b.module.alias("map", f"affine_map<({loops}) -> ({at})>") for at in indices]
+        kinds = ['"reduction"' if k in reduced else '"parallel"' for k in range(rank)]
+        elements = [self.b.fresh(element_type(view.tensor.dtype)) for view in operands]
+        source, self.b.source = self.b.source, None
+        with self.b.block() as block:
+            self.b.end("linalg.yield", [body(*elements)])
+        self.b.source = source
+        read, written = [view.tensor for view in inputs], out.tensor
+        text = (
+            f"linalg.generic {{indexing_maps = [{listed(maps)}], iterator_types = [{listed(kinds)}]}}"
+            + (f" ins({listed(read)} : {types(read)})" if read else "")
+            + f" outs({written} : {written.type}) {region(block, elements)} ->"
+        )
+        return self._op(text, written.dtype, written.shape)
+
+    def _map(
+        self, inputs: Sequence[View], dtype: DType, shape: Shape, body: Callable[..., Ssa]
+    ) -> Tensor:
+        out = View(self._empty(dtype, shape), tuple(range(len(shape))))
+        return self._generic(inputs, out, lambda *elements: body(*elements[:-1]), len(shape))
+
+    def _index(self, axis: int) -> Ssa:
+        # It means something else in each loop nest, but is only ever used in the innermost block.
+        return self.b.op(f"linalg.index {axis} : index", "index")
+
+    def iota(self, count: Size) -> Tensor:
+        return self._map(
+            [], DType.i64, (count,), lambda: self.scalars.cast("index_cast", self._index(0), "i64")
+        )
+
+    def broadcast(self, view: View, shape: Shape) -> Tensor:
+        return self._map([view], view.tensor.dtype, shape, lambda x: x)
+
+    def transpose(self, x: Tensor, order: Sequence[int]) -> Tensor:
+        out = self._empty(x.dtype, [x.shape[axis] for axis in order])
+        text = f"linalg.transpose ins({x} : {x.type}) outs({out} : {out.type})"
+        result = self.b.op(f"{text} permutation = {list(order)}", out.type)
+        return self.tensor(result, out.dtype, out.shape)
+
+    def _cast(self, x: Tensor, shape: Sequence[Size]) -> Tensor:
+        if extents(x.shape) == extents(tuple(shape)):
+            return self.tensor(x, x.dtype, shape)
+        return self._op(f"tensor.cast {x} : {x.type} to", x.dtype, shape)
+
+    def reshape(self, x: Tensor, shape: Shape) -> Tensor:
+        if not (x.shape and shape):
+            x = self._cast(x, [1] * len(x.shape))
+            if not shape:
+                return self._op(f"tensor.collapse_shape {x} [] : {x.type} into", x.dtype, ())
+            ones = [1] * len(shape)
+            text = f"tensor.expand_shape {x} [] output_shape {ones} : {x.type} into"
+            return self._cast(self._op(text, x.dtype, ones), shape)
+        runs = _runs(x.shape, shape)
+        if any(extents(tuple(shape[k] for k in run)).count("?") > 1 for _, run in runs):
+            # Some versions of MLIR crash on an expansion into two dynamic sizes.
+            wanted = f"tensor<{len(shape)}xindex>"
+            held = self.b.op(
+                f"tensor.from_elements {listed(map(self.size, shape))} : {wanted}", wanted
+            )
+            return self._op(f"tensor.reshape {x}({held}) : ({x.type}, {wanted}) ->", x.dtype, shape)
+        if len(runs) < len(x.shape):
+            merged = [sizes.product(x.shape[k] for k in run) for run, _ in runs]
+            text = f"tensor.collapse_shape {x} {[run for run, _ in runs]} : {x.type} into"
+            x = self._op(text, x.dtype, merged)
+        x = self._cast(x, [sizes.product(shape[k] for k in run) for _, run in runs])
+        if len(runs) == len(shape):
+            return x
+        text = (
+            f"tensor.expand_shape {x} {[run for _, run in runs]} output_shape {self._mixed(shape)}"
+        )
+        return self._op(f"{text} : {x.type} into", x.dtype, shape)
+
+    def _slice(self, x: Tensor, starts: Sequence[Size | Ssa], steps: Shape, shape: Shape) -> Tensor:
+        where = " ".join(map(self._mixed, (starts, shape, steps)))
+        return self._op(f"tensor.extract_slice {x}{where} : {x.type} to", x.dtype, shape)
+
+    def _insert(
+        self, x: Tensor, part: Tensor, starts: Sequence[Size | Ssa], steps: Shape
+    ) -> Tensor:
+        where = " ".join(map(self._mixed, (starts, part.shape, steps)))
+        text = f"tensor.insert_slice {part} into {x}{where} : {part.type} into"
+        return self._op(text, x.dtype, x.shape)
+
+    def _pad(self, x: Tensor, before: Shape, after: Shape, fill: Ssa) -> Tensor:
+        before, after = ((0,) * (len(x.shape) - len(side)) + side for side in (before, after))
+        if set(before + after) <= {0}:
+            return x
+        text = f"tensor.pad {x} low{self._mixed(before)} high{self._mixed(after)}"
+        with self.b.block() as block:
+            self.b.end("tensor.yield", [fill])
+        text += f" {region(block, [self.b.fresh('index') for _ in x.shape])} : {x.type} to"
+        return self._op(
+            text, x.dtype, [*map(sizes.total, zip(before, x.shape, after, strict=True))]
+        )
+
+    def _scalar(self, x: Value) -> Ssa:
+        if (known := ops.uniform(x)) is not None:
+            return self.scalars.constant(known, x.dtype)
+        if isinstance(x.op, p.SizeValue):
+            return self.scalars.cast("index_cast", self.size(x.op.size), "i64")
+        return self._extract(self.whole(x), [])
+
+    # Nodes
+
+    def emit(self, node: Node) -> View | Sequence[Tensor] | None:
+        operands = node.operands
+        match node.op:
+            case Pointwise():
+                return [self._pointwise(self._groups[node])] if self._groups[node] else None
+            case p.SizeValue():
+                value = self._scalar(node.results[0])
+                return [self._map([], DType.i64, (), lambda: value)]
+            case p.Slice(starts, steps, shape):
+                return [self._slice(self.whole(operands[0]), starts, steps, shape)]
+            case p.UpdateSlice(starts, steps):
+                return [
+                    self._insert(self.whole(operands[0]), self.whole(operands[1]), starts, steps)
+                ]
+            case p.Pad(before, after):
+                return [
+                    self._pad(self.whole(operands[0]), before, after, self._scalar(operands[1]))
+                ]
+            case p.Concat(axis):
+                pieces, result = [*map(self.whole, operands)], node.results[0]
+                text = f"tensor.concat dim({axis}) {listed(pieces)} : ({types(pieces)}) ->"
+                return [self._op(text, result.dtype, result.shape)]
+            case p.Reverse(axes):
+                return [self._reverse(self.whole(operands[0]), axes)]
+            case p.Gather(axes):
+                return [self._gather(axes, node.results[0], *operands)]
+            case p.Scatter() as op:
+                return [self._scatter(op, *operands)]
+            case p.Reduce() as op:
+                return [self._reduce(op, operands[0], node.results[0])]
+            case p.ReduceWindow() as op:
+                return [self._pool(op, operands[0], node.results[0])]
+            case p.Matmul():
+                return [self._matmul(node.results[0], *operands)]
+            case p.Convolution() as op:
+                return [self._convolution(op, node.results[0], *operands)]
+            case If() as op:
+                return self._if(op, node)
+            case While() as op:
+                return self._while(op, node)
+        raise AssertionError(node.op)
+
+    def _pointwise(self, nodes: Sequence[Node]) -> Tensor:
+        made, result = {node.results[0] for node in nodes}, nodes[-1].results[0]
+        outer = dict.fromkeys(x for node in nodes for x in node.operands if x not in made)
+        known: dict[Value, Ssa] = {}
+        for x in outer:
+            small = x.operands[0] if isinstance(x.op, p.Broadcast) else x
+            if small.rank == 0 and isinstance(small.op, p.Constant | p.SizeValue):
+                known[x] = self._scalar(small)
+        read = [x for x in outer if x not in known]
+
+        def body(*elements: Ssa) -> Ssa:
+            known.update(zip(read, elements, strict=True))
+            for node in nodes:
+                operands = (known[x] for x in node.operands)
+                known[node.results[0]] = self.scalars.apply(
+                    node.op, node.operands[-1].dtype, *operands
+                )
+            return known[result]
+
+        return self._map([self.views[x] for x in read], result.dtype, result.shape, body)
+
+    def _reverse(self, x: Tensor, axes: Sequence[int]) -> Tensor:
+        lasts = {axis: self.size(x.shape[axis] - 1) for axis in axes}
+
+        def body() -> Ssa:
+            index = [self._index(axis) for axis in range(len(x.shape))]
+            for axis, last in lasts.items():
+                index[axis] = self.size_function("sub", last, index[axis])
+            return self._extract(x, index)
+
+        return self._map([], x.dtype, x.shape, body)
+
+    def _gather(self, axes: Sequence[int], result: Value, x: Value, *indices: Value) -> Tensor:
+        table = self.whole(x)
+
+        def body(*picked: Ssa) -> Ssa:
+            others = map(self._index, range(indices[0].rank, result.rank))
+            at = {
+                k: self.scalars.cast("index_cast", i, "index")
+                for k, i in zip(axes, picked, strict=True)
+            }
+            return self._extract(table, [at.get(k) or next(others) for k in range(x.rank)])
+
+        return self._map([self.views[index] for index in indices], x.dtype, result.shape, body)
+
+    def _scatter(self, op: p.Scatter, x: Value, updates: Value, *indices: Value) -> Tensor:
+        """A loop over the updates, in order. Each is a slice, which bufferisation writes in place."""
+        order = [*op.axes, *(axis for axis in range(x.rank) if axis not in op.axes)]
+        count, rest = indices[0].type.count, p.without(x.shape, op.axes)
+        target, units = self.whole(x, order), (1,) * len(op.axes)
+        rows = self.shaped(updates, (count, *units[1:], *rest))
+        places = [self.shaped(index, [count]) for index in indices]
+        bounds = f"{self.size(0)} to {self.size(count)} step {self.size(1)}"
+        step, state = (
+            self.b.fresh("index"),
+            self.tensor(self.b.fresh(target.type), x.dtype, target.shape),
+        )
+        zeros, steps, shape = [0] * x.rank, (1,) * x.rank, units + rest
+        with self.b.block() as block:
+            at = [
+                self.scalars.cast("index_cast", self._extract(i, [step]), "index") for i in places
+            ]
+            starts: list[Size | Ssa] = [*at, *zeros[len(at) :]]
+            part = self._slice(rows, [step, *zeros[1:]], steps, shape)
+            if combiner := op.combiner:
+                both = [View.of(self._slice(state, starts, steps, shape)), View.of(part)]
+                part = self._map(
+                    both,
+                    x.dtype,
+                    shape,
+                    lambda a, b: self.scalars.function(combiner, x.dtype, a, b),
+                )
+            self.b.end("scf.yield", [self._insert(state, part, starts, steps)])
+        text = f"scf.for {step} = {bounds} iter_args({state} = {target}) -> ({target.type})"
+        result = self.tensor(
+            self.b.op(f"{text} {region(block)}", target.type), x.dtype, target.shape
+        )
+        return self.arranged(View.of(result, order), range(x.rank))
+
+    def _reduce(self, op: p.Reduce, x: Value, result: Value) -> Tensor:
+        view = self.covering(x)
+        if 1 in x.shape:  # Every loop must index some operand.
+            view = View(self.whole(x), tuple(range(x.rank)))
+        start = self._filled(p.identity(op.combiner, x.dtype), x.dtype, result.shape)
+        return self._generic(
+            [view],
+            View(start, tuple(axis for axis in range(x.rank) if axis not in op.axes)),
+            lambda element, total: self.scalars.function(op.combiner, x.dtype, element, total),
+            x.rank,
+            op.axes,
+        )
+
+    def _windowed(
+        self, name: str, op: p.Windowed, x: Tensor, window: Tensor, out: Tensor
+    ) -> Tensor:
+        dilations, strides = (
+            f"{dense(np.array(amounts))} : vector<{len(amounts)}xi64>"
+            for amounts in (op.dilations, op.strides)
+        )
+        return self._named(
+            f"{name} {{dilations = {dilations}, strides = {strides}}}", [x, window], out
+        )
+
+    def _pool(self, op: p.ReduceWindow, x: Value, result: Value) -> Tensor:
+        rank, fill = len(op.window), p.identity(op.combiner, x.dtype)
+        padded = self._pad(self.whole(x), op.before, op.after, self.scalars.constant(fill, x.dtype))
+        leading = x.shape[:-rank]
+        if rank == 3:  # It has a name only with the channels last, so there is one channel.
+            layout, head, tail = "ndhwc", (sizes.product(leading),), (1,)
+        else:
+            layout, tail = f"nc{_SPACES[rank]}", ()
+            head = sizes.product(leading[:-1]), sizes.product(leading[-1:])
+        pooled = self._windowed(
+            f"pooling_{layout}_{'sum' if op.combiner == 'add' else 'max'}",
+            op,
+            self.reshaped(padded, head + padded.shape[-rank:] + tail),
+            self._empty(x.dtype, op.window),
+            self._filled(fill, x.dtype, head + result.shape[-rank:] + tail),
+        )
+        return self.reshaped(pooled, result.shape)
+
+    def _matmul(self, result: Value, left: Value, right: Value) -> Tensor:
+        batch = () if result.rank == 2 else (sizes.product(result.shape[:-2]),)
+        operands = [self.shaped(x, batch + x.shape[-2:]) for x in (left, right)]
+        out = self._filled(0, result.dtype, batch + result.shape[-2:])
+        product = self._named("batch_matmul" if batch else "matmul", operands, out)
+        return self.reshaped(product, result.shape)
+
+    def _convolution(self, op: p.Convolution, result: Value, x: Value, weight: Value) -> Tensor:
+        image = self._pad(self.whole(x), op.before, op.after, self.scalars.constant(0, x.dtype))
+        rank, filters, out = len(op.strides), weight.shape, result.shape
+        space, groups = _SPACES[rank], op.groups
+        name = f"conv_{rank}d_nc{space}_fc{space}"
+        if _is_depthwise(op, weight):
+            name, filters = f"depthwise_conv_{rank}d_nc{space}_c{space}", ops.replaced(filters, 1)
+        elif groups != 1:
+            name, features = "conv_2d_ngchw_gfchw", filters[0] // groups
+            image = self.reshape(image, ops.replaced(image.shape, 1, groups, filters[1]))
+            filters = ops.replaced(filters, 0, groups, features)
+            out = ops.replaced(out, 1, groups, features)
+        zeros = self._filled(0, result.dtype, out)
+        return self.reshaped(
+            self._windowed(name, op, image, self.shaped(weight, filters), zeros), result.shape
+        )
+
+    def _if(self, op: If, node: Node) -> list[Tensor]:
+        condition, operands = self._scalar(node.operands[0]), [*map(self.whole, node.operands[1:])]
+        branches = []
+        for branch in (op.then, op.otherwise):
+            with self.b.block() as block:
+                self.b.end("scf.yield", self.run(branch, operands))
+            branches.append(region(block))
+        results = self.types_of(node.results)
+        text = f"scf.if {condition} -> ({listed(results)}) {' else '.join(branches)}"
+        return self.tensors(self.b.several(text, *results), node.results)
+
+    def _while(self, op: While, node: Node) -> list[Tensor]:
+        operands, count = [*map(self.whole, node.operands)], len(node.results)
+        before, after = self.arguments(node.results), self.arguments(node.results)
+        with self.b.block() as test:
+            (flag,) = self.run(op.condition, before + operands[count:])
+            self.b.end(f"scf.condition({self._extract(flag, [])})", before)
+        with self.b.block() as body:
+            self.b.end("scf.yield", self.run(op.body, after + operands[count:]))
+        starts = listed(f"{name} = {start}" for name, start in zip(before, operands, strict=False))
+        text = f"scf.while ({starts}) : ({types(before)}) -> ({types(before)}) {region(test)}"
+        results = self.b.several(f"{text} do {region(body, after)}", *self.types_of(node.results))
+        return self.tensors(results, node.results)

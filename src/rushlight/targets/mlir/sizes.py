@@ -1,0 +1,141 @@
+"""Writes symbolic sizes as a dialect's arithmetic on the sizes of a function's arguments."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Literal, TypeAlias
+
+from rushlight.errors import UnsupportedError
+from rushlight.ir import sizes
+from rushlight.ir.readings import Reading, readings
+from rushlight.ir.sizes import FloorDiv, Min, Mod, Operation, Shape, Size, Symbol
+from rushlight.ir.types import DType
+from rushlight.targets.mlir.printer import Builder, Module, Ssa
+
+SizeFunction: TypeAlias = Literal["add", "sub", "mul", "div", "rem", "min", "max"]
+"""Neither operand of a division or a remainder is negative."""
+
+
+@dataclass(frozen=True)
+class Tensor(Ssa):
+    dtype: DType
+    shape: Shape
+
+
+class SizeWriter:
+    """Writes one function. A subclass supplies the first four methods."""
+
+    title: ClassVar[str]
+
+    def __init__(self, module: Module) -> None:
+        self.b = Builder(module)
+        self.rulers: dict[Symbol, Tensor] | None = None
+        """A private function's further arguments, whose lengths are symbols that it needs."""
+        self._axes: dict[Size, tuple[Tensor, int]] = {}
+        self._readings: dict[Symbol, Reading] = {}
+        self.defined: dict[Size, Ssa] = {}
+
+    def type(self, dtype: DType, shape: Shape) -> str:
+        raise NotImplementedError
+
+    def size_constant(self, number: int) -> Ssa:
+        raise NotImplementedError
+
+    def size_of(self, x: Tensor, axis: int) -> Ssa:
+        raise NotImplementedError
+
+    def size_function(self, function: SizeFunction, left: Ssa, right: Ssa) -> Ssa:
+        raise NotImplementedError
+
+    def tensor(self, value: Ssa, dtype: DType, shape: Sequence[Size]) -> Tensor:
+        return Tensor(value.name, value.type, dtype, tuple(shape))
+
+    def measure(self, tensors: Sequence[Tensor]) -> None:
+        """Read sizes from these tensors from now on, and from no others."""
+        places = [(x, axis) for x in tensors for axis in range(len(x.shape))]
+        self._axes = {x.shape[axis]: (x, axis) for x, axis in reversed(places)}
+        self._readings = readings([x.shape[axis] for x, axis in places])
+
+    def size(self, size: Size) -> Ssa:
+        if isinstance(size, int):
+            return self.size_constant(size)
+        if size in self.defined:
+            return self.defined[size]
+        if size in self._axes:
+            return self.size_of(*self._axes[size])
+        if isinstance(size, Symbol):
+            return self._symbol(size)
+        if isinstance(size, Operation):
+            return self._operation(size)
+        if not size.symbols <= {*self._readings, *self.defined}:
+            for known in self._axes:
+                if (
+                    not isinstance(known, int)
+                    and (times := sizes.divide_exactly(size, known)) is not None
+                ):
+                    return self._combine("mul", times, known)
+        total: Ssa | None = None
+        for atoms, scale in sorted(size.terms, key=lambda term: term[1] < 0):
+            factors = [*atoms, abs(scale)] if abs(scale) != 1 or not atoms else atoms
+            term = functools.reduce(
+                functools.partial(self.size_function, "mul"), map(self.size, factors)
+            )
+            if total is None and scale > 0:
+                total = term
+            else:
+                total = self.size_function(
+                    "add" if scale > 0 else "sub", total or self.size(0), term
+                )
+        assert total is not None
+        return total
+
+    def _combine(self, function: SizeFunction, left: Size, right: Size) -> Ssa:
+        return self.size_function(function, self.size(left), self.size(right))
+
+    def _symbol(self, symbol: Symbol) -> Ssa:
+        if reading := self._readings.get(symbol):
+            value = self.size(reading.size)
+            if reading.rest != 0:
+                value = self.size_function("sub", value, self.size(reading.rest))
+            if reading.scale != 1:
+                value = self.size_function("div", value, self.size(reading.scale))
+            return value
+        if self.rulers is None:
+            where = f" at {self.b.source}" if self.b.source else ""
+            raise UnsupportedError(f"{self.title} has no way to know the size {symbol}{where}")
+        if symbol not in self.rulers:
+            ruler = self.b.fresh(self.type(DType.i8, (symbol,)))
+            self.rulers[symbol] = self.tensor(ruler, DType.i8, [symbol])
+        return self.size_of(self.rulers[symbol], 0)
+
+    def _operation(self, op: Operation) -> Ssa:
+        left, right = op.left, op.right
+        if not isinstance(op, FloorDiv | Mod):
+            return self._combine("min" if isinstance(op, Min) else "max", left, right)
+        if sizes.known_le(0, left) and sizes.known_le(0, right):
+            return self._combine("rem" if isinstance(op, Mod) else "div", left, right)
+        if isinstance(op, Mod):
+            multiple = self.size_function(
+                "mul", self._operation(FloorDiv(left, right)), self.size(right)
+            )
+            return self.size_function("sub", self.size(left), multiple)
+        # The dialects round a negative quotient their own ways, or not at all.
+        sign = 1 if sizes.known_le(0, right) else sizes.clamp(right, -1, 1)
+        left, right = left * sign, right * sign
+        above = self._combine("div", sizes.maximum(left, 0), right)
+        below = self._combine("div", sizes.maximum(-left, 0) + right - 1, right)
+        return self.size_function("sub", above, below)
+
+    @contextlib.contextmanager
+    def isolated(self, arguments: Sequence[Tensor]) -> Iterator[None]:
+        """Within a region that sees nothing around it, sizes come from its arguments alone."""
+        outer = self._axes, self._readings, self.defined, self.rulers
+        self.defined, self.rulers = {}, None
+        self.measure(arguments)
+        try:
+            yield
+        finally:
+            self._axes, self._readings, self.defined, self.rulers = outer

@@ -1,0 +1,389 @@
+"""StableHLO, with `func` and nothing else.
+
+Dynamic shapes are built from `get_dimension_size` with ops that shape refinement folds.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from rushlight.ir import primitives as p
+from rushlight.ir.control import Call, Control, If, While
+from rushlight.ir.effects import AsSize
+from rushlight.ir.graph import Graph, Node, Value
+from rushlight.ir.pointwise import Bitcast, Convert, Map, Pointwise, Select
+from rushlight.ir.sizes import Shape, Size, clamp
+from rushlight.ir.types import Array, DType
+from rushlight.passes.expand import expansion
+from rushlight.passes.expansions import indexed, windows
+from rushlight.passes.rewrite import Replacement
+from rushlight.targets.mlir import legal
+from rushlight.targets.mlir.emitter import Emitter, View, conversion_steps
+from rushlight.targets.mlir.printer import (
+    Ssa,
+    attribute,
+    dense,
+    integers,
+    is_static,
+    listed,
+    region,
+    string,
+)
+from rushlight.targets.mlir.sizes import SizeFunction, Tensor
+
+_NAMES = {
+    "sub": "subtract",
+    "mul": "multiply",
+    "div": "divide",
+    "rem": "remainder",
+    "min": "minimum",
+    "max": "maximum",
+    "neg": "negate",
+    "round": "round_nearest_even",
+    "exp": "exponential",
+    "expm1": "exponential_minus_one",
+    "log1p": "log_plus_one",
+    "sin": "sine",
+    "cos": "cosine",
+    "pow": "power",
+}
+"""The others have their own names."""
+
+
+def _has_fixed_steps(op: p.Windowed) -> bool:
+    window = op.window if isinstance(op, p.ReduceWindow) else ()
+    groups = (op.groups,) if isinstance(op, p.Convolution) else ()
+    return is_static(op.strides + op.dilations + window + groups)
+
+
+def _claims(node: Node) -> bool:
+    match node.op:
+        case Map("erf" | "trunc"):
+            return False
+        case p.UpdateSlice(steps=steps):
+            return set(steps) <= {1}
+        case p.Scatter():
+            return indexed.is_clamped(node)
+        case p.Windowed() as op:
+            return _has_fixed_steps(op) and is_static(op.before + op.after)
+    sources = p.Constant | p.Iota | p.SizeValue | AsSize
+    return isinstance(node.op, sources | Pointwise | p.Movement | p.Reduce | p.Matmul | Control)
+
+
+def _lower(node: Node) -> Replacement:
+    if isinstance(node.op, p.Windowed) and _has_fixed_steps(node.op):
+        return windows.padded_first(node.op, *node.operands)
+    return expansion(node, loops=True)
+
+
+def _record(kind: str, **fields: object) -> str:
+    """Such as `#stablehlo.dot<...>`, which leaves out its empty lists."""
+    return f"#stablehlo.{kind}<{listed(f'{k} = {v}' for k, v in fields.items() if v != [])}>"
+
+
+def _padding(before: Shape, after: Shape) -> str:
+    return f"dense<{[[*pair] for pair in zip(before, after, strict=True)]}> : tensor<{len(before)}x2xi64>"
+
+
+class StableHlo(Emitter):
+    title = "StableHLO"
+    signless = False
+
+    @classmethod
+    def legalise(cls, graph: Graph) -> Graph:
+        return legal.legalised(graph, cls.title, _claims, _lower)
+
+    def _op(
+        self, name: str, operands: Sequence[Ssa], like: Tensor | Value, /, **properties: object
+    ) -> Tensor:
+        return self.generic(f"stablehlo.{name}", operands, like.dtype, like.shape, (), **properties)
+
+    # Sizes, as i64 tensors of rank 0
+
+    def size_constant(self, number: int) -> Ssa:
+        return self.constant(np.asarray(number, np.int64))
+
+    def size_of(self, x: Tensor, axis: int) -> Ssa:
+        size = self.generic("stablehlo.get_dimension_size", [x], DType.i32, (), dimension=axis)
+        return self._convert(size, DType.i64)
+
+    def size_function(self, function: SizeFunction, left: Ssa, right: Ssa) -> Ssa:
+        return self._function(function, *(self.tensor(x, DType.i64, ()) for x in (left, right)))
+
+    def as_size(self, x: Tensor) -> Ssa:
+        return x
+
+    def _shape(self, shape: Sequence[Size]) -> Tensor:
+        if is_static(shape):
+            return self.constant(np.array(shape, np.int64))
+        parts = [
+            self._shape([size])
+            if isinstance(size, int)
+            else self.generic("stablehlo.reshape", [self.size(size)], DType.i64, [1])
+            for size in shape
+        ]
+        if len(parts) == 1:
+            return parts[0]
+        return self.generic("stablehlo.concatenate", parts, DType.i64, [len(parts)], dimension=0)
+
+    def _sized(
+        self, name: str, operands: Sequence[Ssa], dtype: DType, shape: Shape, **properties: object
+    ) -> Tensor:
+        """An op that has a `dynamic_` twin, which takes the result's shape."""
+        if not is_static(shape):
+            name, operands = f"dynamic_{name}", [*operands, self._shape(shape)]
+        return self.generic(f"stablehlo.{name}", operands, dtype, shape, (), **properties)
+
+    # Making and moving tensors
+
+    def constant(self, array: Array) -> Tensor:
+        dtype = DType.of(array)
+        value = f"{dense(array)} : {self.type(dtype, array.shape)}"
+        return self.generic("stablehlo.constant", [], dtype, array.shape, value=value)
+
+    def iota(self, count: Size) -> Tensor:
+        return self._sized("iota", [], DType.i64, (count,), iota_dimension=0)
+
+    def reshape(self, x: Tensor, shape: Shape) -> Tensor:
+        return self._sized("reshape", [x], x.dtype, shape)
+
+    def arranged(self, view: View, axes: Sequence[int | None]) -> Tensor:
+        # More consumers take a dynamic broadcast than a dynamic reshape.
+        x = view.tensor
+        if len(axes) <= len(view.axes) or is_static(x.shape):
+            return super().arranged(view, axes)
+        shape = tuple(x.shape[view.axes.index(a)] if a in view.spanned else 1 for a in axes)
+        return self.broadcast(view.renumbered({a: axes.index(a) for a in view.spanned}), shape)
+
+    def transpose(self, x: Tensor, order: Sequence[int]) -> Tensor:
+        shape = [x.shape[axis] for axis in order]
+        return self.generic("stablehlo.transpose", [x], x.dtype, shape, permutation=integers(order))
+
+    def broadcast(self, view: View, shape: Shape) -> Tensor:
+        spare = [axis for axis in range(len(shape)) if axis not in view.axes]
+        if len(view.axes) > len(shape):
+            view = View.of(self.arranged(view, view.spanned), view.spanned)
+        axes = [spare.pop() if axis is None else axis for axis in view.axes]
+        properties = {"broadcast_dimensions": integers(axes)}
+        if not is_static(shape):
+            kept = [k for k, axis in enumerate(axes) if view.tensor.shape[k] == shape[axis]]
+            grown = [k for k in range(len(axes)) if k not in kept]
+            properties["known_expanding_dimensions"] = integers(grown)
+            properties["known_nonexpanding_dimensions"] = integers(kept)
+        return self._sized(
+            "broadcast_in_dim", [view.tensor], view.tensor.dtype, shape, **properties
+        )
+
+    # Nodes
+
+    def _convert(self, x: Tensor, dtype: DType) -> Tensor:
+        return x if x.dtype is dtype else self.generic("stablehlo.convert", [x], dtype, x.shape)
+
+    def _function(self, function: str, *operands: Tensor) -> Tensor:
+        x, name = operands[0], _NAMES.get(function, function)
+        if function in ("eq", "ne", "lt", "le"):
+            direction = f"#stablehlo<comparison_direction {function.upper()}>"
+            return self.generic(
+                "stablehlo.compare", operands, DType.bool, x.shape, comparison_direction=direction
+            )
+        if function == "shift_right":
+            name += "_arithmetic" if x.dtype.kind == "i" else "_logical"
+        return x if (function, x.dtype.kind) == ("abs", "u") else self._op(name, operands, x)
+
+    def _combining(self, combiner: str | None, dtype: DType) -> list[str]:
+        """The region of a reduction. With no combiner it keeps its second operand."""
+        pair = [self.tensor(self.b.fresh(self.type(dtype, ())), dtype, ()) for _ in range(2)]
+        with self.b.block(isolated=True) as block:
+            self._return([self._function(combiner, *pair) if combiner else pair[1]])
+        return [region(block, pair)]
+
+    def _return(self, values: Sequence[Ssa]) -> None:
+        self.b.generic("stablehlo.return", values, [])
+
+    def emit(self, node: Node) -> View | Sequence[Tensor]:
+        if isinstance(node.op, If | While):
+            return (
+                self._if(node.op, node) if isinstance(node.op, If) else self._while(node.op, node)
+            )
+        result = node.results[0]
+        match node.op:
+            case Convert(dtype):
+                view = self.views[node.operands[0]]
+                x = view.tensor
+                for step in conversion_steps(x.dtype, dtype):
+                    x = self._convert(x, step)
+                return View(x, view.axes)
+            case p.Gather(axes):
+                return [self._gather(axes, result, *node.operands)]
+            case p.Scatter() as op:
+                return [self._scatter(op, *node.operands)]
+        return [self._plain(node, result, [*map(self.whole, node.operands)])]
+
+    def _plain(self, node: Node, result: Value, operands: list[Tensor]) -> Tensor:
+        match node.op:
+            case Map(function):
+                return self._function(function, *operands)
+            case Select():
+                return self._op("select", operands, result)
+            case Bitcast():
+                return self._op("bitcast_convert", operands, result)
+            case p.SizeValue(size):
+                return self.tensor(self.size(size), DType.i64, ())
+            case p.Slice() as op:
+                return self._slice(op, operands[0], result)
+            case p.UpdateSlice(starts):
+                return self._op(
+                    "dynamic_update_slice", [*operands, *map(self.size, starts)], result
+                )
+            case p.Reverse(axes):
+                return self._op("reverse", operands, result, dimensions=integers(axes))
+            case p.Concat(axis):
+                return self._op("concatenate", operands, result, dimension=axis)
+            case p.Pad(before, after):
+                amounts = before, after, (0,) * result.rank
+                if not is_static(before + after):
+                    return self._op("dynamic_pad", [*operands, *map(self._shape, amounts)], result)
+                names = "edge_padding_low", "edge_padding_high", "interior_padding"
+                return self._op(
+                    "pad", operands, result, **dict(zip(names, map(integers, amounts), strict=True))
+                )
+            case p.Reduce(combiner, axes):
+                return self._reducing(
+                    "reduce", combiner, operands[0], result, dimensions=integers(axes)
+                )
+            case p.ReduceWindow() as op:
+                ones, zeros = ((n,) * (result.rank - len(op.window)) for n in (1, 0))
+                return self._reducing(
+                    "reduce_window",
+                    op.combiner,
+                    operands[0],
+                    result,
+                    window_dimensions=integers(ones + op.window),
+                    window_strides=integers(ones + op.strides),
+                    window_dilations=integers(ones + op.dilations),
+                    padding=_padding(zeros + op.before, zeros + op.after),
+                )
+            case p.Matmul():
+                batch = list(range(result.rank - 2))
+                numbers = _record(
+                    "dot",
+                    lhs_batching_dimensions=batch,
+                    rhs_batching_dimensions=batch,
+                    lhs_contracting_dimensions=[len(batch) + 1],
+                    rhs_contracting_dimensions=[len(batch)],
+                )
+                return self._op("dot_general", operands, result, dot_dimension_numbers=numbers)
+            case p.Convolution() as op:
+                space = listed(range(result.rank - 2))
+                return self._op(
+                    "convolution",
+                    operands,
+                    result,
+                    window_strides=integers(op.strides),
+                    padding=_padding(op.before, op.after),
+                    rhs_dilation=integers(op.dilations),
+                    dimension_numbers=f"#stablehlo.conv<[b, f, {space}]x[o, i, {space}]->[b, f, {space}]>",
+                    feature_group_count=op.groups,
+                    batch_group_count=1,
+                )
+        raise AssertionError(node.op)
+
+    def _slice(self, op: p.Slice, x: Tensor, result: Value) -> Tensor:
+        if set(op.steps) <= {1} and is_static(op.shape) and not is_static(op.starts + x.shape):
+            starts = map(self.size, op.starts)
+            return self._op("dynamic_slice", [x, *starts], result, slice_sizes=integers(op.shape))
+        columns = zip(op.starts, op.steps, op.shape, x.shape, strict=True)
+        limits = tuple(
+            start + count if step == 1 else clamp(start + (count - 1) * step + 1, start, size)
+            for start, step, count, size in columns
+        )
+        amounts = op.starts, limits, op.steps
+        if not is_static(op.starts + limits + op.steps):
+            return self._op("real_dynamic_slice", [x, *map(self._shape, amounts)], result)
+        names = "start_indices", "limit_indices", "strides"
+        return self._op(
+            "slice", [x], result, **dict(zip(names, map(integers, amounts), strict=True))
+        )
+
+    def _reducing(
+        self, name: str, combiner: p.Combiner, x: Tensor, result: Value, **properties: object
+    ) -> Tensor:
+        start = self.constant(x.dtype.cast(np.asarray(p.identity(combiner, x.dtype))))
+        body = self._combining(combiner, x.dtype)
+        return self.generic(
+            f"stablehlo.{name}", [x, start], x.dtype, result.shape, body, **properties
+        )
+
+    def _index_vectors(self, indices: Sequence[Value]) -> Tensor:
+        if len(indices) == 1:
+            return self.whole(indices[0])
+        axes = [*range(indices[0].rank), None]
+        columns = [self.arranged(self.covering(index), axes) for index in indices]
+        shape = (*indices[0].shape, len(indices))
+        return self.generic(
+            "stablehlo.concatenate", columns, DType.i64, shape, dimension=len(axes) - 1
+        )
+
+    def _gather(self, axes: Sequence[int], result: Value, x: Value, *indices: Value) -> Tensor:
+        numbers = _record(
+            "gather",
+            offset_dims=list(range(indices[0].rank, result.rank)),
+            collapsed_slice_dims=sorted(axes),
+            start_index_map=list(axes),
+            index_vector_dim=indices[0].rank,
+        )
+        operands = [self.whole(x), self._index_vectors(indices)]
+        taken = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+        if is_static(taken):
+            return self._op(
+                "gather", operands, result, dimension_numbers=numbers, slice_sizes=integers(taken)
+            )
+        return self._op(
+            "dynamic_gather", [*operands, self._shape(taken)], result, dimension_numbers=numbers
+        )
+
+    def _scatter(self, op: p.Scatter, x: Value, updates: Value, *indices: Value) -> Tensor:
+        numbers = _record(
+            "scatter",
+            update_window_dims=list(range(indices[0].rank, updates.rank)),
+            inserted_window_dims=sorted(op.axes),
+            scatter_dims_to_operand_dims=list(op.axes),
+            index_vector_dim=indices[0].rank,
+        )
+        operands = [self.whole(x), self._index_vectors(indices), self.whole(updates)]
+        body = self._combining(op.combiner, x.dtype)
+        return self.generic(
+            "stablehlo.scatter", operands, x.dtype, x.shape, body, scatter_dimension_numbers=numbers
+        )
+
+    def _region(self, graph: Graph, arguments: list[Tensor], captured: list[Tensor]) -> str:
+        with self.b.block() as block:
+            self._return(self.run(graph, arguments + captured))
+        return region(block, arguments)
+
+    def _if(self, op: If, node: Node) -> list[Tensor]:
+        condition, *operands = map(self.whole, node.operands)
+        branches = [self._region(branch, [], operands) for branch in (op.then, op.otherwise)]
+        results = self.b.generic("stablehlo.if", [condition], self.types_of(node.results), branches)
+        return self.tensors(results, node.results)
+
+    def _while(self, op: While, node: Node) -> list[Tensor]:
+        operands, like = [*map(self.whole, node.operands)], node.results
+        carried, fixed = operands[: len(like)], operands[len(like) :]
+        regions = [self._region(part, self.arguments(like), fixed) for part in op.regions()]
+        return self.tensors(
+            self.b.generic("stablehlo.while", carried, self.types_of(like), regions), like
+        )
+
+    def call(self, op: Call, name: str, operands: Sequence[Tensor], types: list[str]) -> list[Ssa]:
+        settings = listed(f"{string(key)} = {attribute(value)}" for key, value in op.settings)
+        return self.b.generic(
+            "stablehlo.composite",
+            operands,
+            types,
+            name=string(op.name),
+            composite_attributes=f"{{{settings}}}",
+            decomposition=f"@{string(name)}",
+        )

@@ -1,0 +1,414 @@
+"""TOSA. A static program is TOSA 1.0; a dynamic one uses the shape operators of 1.1.
+
+Shape operators appear only where sizes must be spelt out: broadcasts fold into the implicit ones of
+elementwise ops, and values stay in the layout that made them until an op needs another.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from rushlight.ir import ops, sizes
+from rushlight.ir import primitives as p
+from rushlight.ir.composites import ArgReduce
+from rushlight.ir.control import If, While
+from rushlight.ir.graph import Graph, Node, Value
+from rushlight.ir.pointwise import Convert, Map, Pointwise, Select
+from rushlight.ir.sizes import Shape, Size
+from rushlight.ir.types import Array, DType, Number
+from rushlight.passes.expansions.doubling import LONGEST_AXIS
+from rushlight.targets.mlir import tosa_forms
+from rushlight.targets.mlir.emitter import (
+    Emitter,
+    View,
+    conversion_steps,
+    long_axes,
+)
+from rushlight.targets.mlir.printer import Module, Ssa, dense, integers, is_static, region
+from rushlight.targets.mlir.sizes import SizeFunction, Tensor
+
+_NAMES = {
+    "min": "minimum",
+    "max": "maximum",
+    "eq": "equal",
+    "shift_left": "logical_left_shift",
+    "shift_right": "arithmetic_right_shift",
+}
+_REDUCTIONS = {"add": "sum", "mul": "product", "and": "all", "or": "any"}
+_SHAPE_OPS = {"div": "div_floor", "rem": "mod"}
+_DIGIT = 256
+_LONGEST_IOTA_CONSTANT = 4096
+
+
+def _is_rounded(node: Node) -> bool:
+    to_integer = isinstance(node.op, Convert) and not node.op.dtype.is_float
+    return to_integer or node.op in (Map("floor"), Map("ceil"))
+
+
+class Tosa(Emitter):
+    title = tosa_forms.TITLE
+
+    def __init__(self, module: Module) -> None:
+        super().__init__(module)
+        self._narrow: dict[str, Tensor] = {}
+        """For each i64 tensor that was widened from an i32 one, that one."""
+        self._rounded: set[Value] = set()
+
+    @classmethod
+    def legalise(cls, graph: Graph) -> Graph:
+        return tosa_forms.legalise(graph)
+
+    def run(self, graph: Graph, operands: Sequence[Tensor]) -> list[Tensor]:
+        self._rounded.update(node.operands[0] for node in graph.nodes if _is_rounded(node))
+        return super().run(graph, operands)
+
+    def _op(
+        self, name: str, operands: Sequence[Ssa], shape: Sequence[Size], **properties: object
+    ) -> Tensor:
+        """An op whose result has the dtype of its first operand."""
+        assert isinstance(operands[0], Tensor)
+        return self.generic(f"tosa.{name}", operands, operands[0].dtype, shape, (), **properties)
+
+    # Sizes, as shapes of rank 1
+
+    def _shape(self, shape: Sequence[Size]) -> Ssa:
+        type = f"!tosa.shape<{len(shape)}>"
+        if is_static(shape):
+            values = f"dense<{list(shape) or ''}> : tensor<{len(shape)}xindex>"
+            return self.b.generic("tosa.const_shape", [], [type], values=values)[0]
+        parts = [*map(self.size, shape)]
+        return (
+            parts[0] if len(parts) == 1 else self.b.generic("tosa.concat_shape", parts, [type])[0]
+        )
+
+    def size_constant(self, number: int) -> Ssa:
+        return self._shape([number])
+
+    def size_of(self, x: Tensor, axis: int) -> Ssa:
+        return self.b.generic("tosa.dim", [x], ["!tosa.shape<1>"], axis=f"{axis} : i32")[0]
+
+    def size_function(self, function: SizeFunction, left: Ssa, right: Ssa) -> Ssa:
+        name = f"tosa.{_SHAPE_OPS.get(function, function)}_shape"
+        return self.b.generic(name, [left, right], [left.type])[0]
+
+    def _size_value(self, size: Size) -> Tensor:
+        """No op turns a shape into a tensor, so a row of ones is summed."""
+        if isinstance(size, int):
+            return self._filled(size, DType.i32, 1)
+        if isinstance(size, sizes.Polynomial):
+            terms = [
+                self._product(
+                    [*map(self._size_value, atoms)] + [self._size_value(scale)] * (scale != 1)
+                )
+                if atoms
+                else self._size_value(scale)
+                for atoms, scale in size.terms
+            ]
+            return functools.reduce(functools.partial(self._function, "add"), terms)
+        if isinstance(size, sizes.Min | sizes.Max):
+            operands = map(self._size_value, (size.left, size.right))
+            return self._function(type(size).__name__.lower(), *operands)
+        if not sizes.known_le(0, size):
+            above, below = (self._count(sizes.maximum(x, 0)) for x in (size, -size))
+            return self._function("sub", above, below)
+        return self._count(size)
+
+    def _product(self, factors: Sequence[Tensor]) -> Tensor:
+        return functools.reduce(functools.partial(self._function, "mul"), factors)
+
+    def _count(self, size: Size) -> Tensor:
+        """A tensor cannot be empty, so it counts one too many if the size may be zero."""
+        extra = 0 if sizes.known_le(1, size) else 1
+        ones = self.broadcast(View.of(self._filled(1, DType.i32, 1)), (size + extra,))
+        total = self._op("reduce_sum", [ones], [1], axis="0 : i32")
+        return self._function("sub", total, extra) if extra else total
+
+    # Making and moving tensors
+
+    def constant(self, array: Array) -> Tensor:
+        dtype = DType.of(array)
+        values = f"{dense(array)} : {self.type(dtype, array.shape)}"
+        return self.generic("tosa.const", [], dtype, array.shape, values=values)
+
+    def _filled(self, value: Number, dtype: DType, rank: int) -> Tensor:
+        return self.constant(dtype.cast(np.full((1,) * rank, value)))
+
+    def iota(self, count: Size) -> Tensor:
+        """A long one is the sum of its digits, each of which runs along an axis of its own."""
+        most = int(min(sizes.bounds(count)[1], LONGEST_AXIS))
+        if most <= _LONGEST_IOTA_CONSTANT:
+            positions = self.constant(np.arange(most, dtype=np.int32))
+        else:
+            units = [unit for unit in (_DIGIT**k for k in (3, 2, 1, 0)) if unit < most]
+            digits = []
+            for axis, unit in enumerate(units):
+                values = np.arange(0, min(unit * _DIGIT, most), unit, dtype=np.int32)
+                used = sizes.minimum(sizes.ceil_divide(count, unit), len(values))
+                ones = [1] * len(units)
+                digit = self.constant(
+                    values.reshape([-1 if k == axis else 1 for k in range(len(ones))])
+                )
+                digits.append(self._slice(digit, [0] * len(ones), ops.replaced(ones, axis, used)))
+            grid = functools.reduce(functools.partial(self._function, "add"), digits)
+            positions = self.reshape(grid, (sizes.product(grid.shape),))
+        return self._cast(self._slice(positions, [0], (count,)), DType.i64)
+
+    def reshape(self, x: Tensor, shape: Shape) -> Tensor:
+        if x.name in self._narrow:
+            return self._cast(self.reshape(self._narrow[x.name], shape), x.dtype)
+        return self._op("reshape", [x, self._shape(shape)], shape)
+
+    def transpose(self, x: Tensor, order: Sequence[int]) -> Tensor:
+        if x.name in self._narrow:
+            return self._cast(self.transpose(self._narrow[x.name], order), x.dtype)
+        return self._op("transpose", [x], [x.shape[k] for k in order], perms=integers(order, "i32"))
+
+    def broadcast(self, view: View, shape: Shape) -> Tensor:
+        x = self.arranged(view, range(len(shape)))
+        if x.name in self._narrow:
+            return self._cast(self.broadcast(View.of(self._narrow[x.name]), shape), x.dtype)
+        times = [size if have == 1 else 1 for have, size in zip(x.shape, shape, strict=True)]
+        return self._op("tile", [x, self._shape(times)], shape)
+
+    def _slice(self, x: Tensor, starts: Sequence[Size], shape: Shape) -> Tensor:
+        if shape == x.shape:
+            return x
+        return self._op("slice", [x, self._shape(starts), self._shape(shape)], shape)
+
+    # Elementwise ops, on operands of one rank
+
+    def _function(self, function: str, *given: Tensor | Number, **properties: object) -> Tensor:
+        like = next(x for x in reversed(given) if isinstance(x, Tensor))
+        dtype, rank = like.dtype, len(like.shape)
+        operands = [x if isinstance(x, Tensor) else self._filled(x, dtype, rank) for x in given]
+        columns = zip(*(x.shape for x in operands), strict=True)
+        shape = [next((size for size in column if size != 1), 1) for column in columns]
+        name = _NAMES.get(function, function)
+        match function:
+            case "lt" | "le":
+                name, operands = "greater" if function == "lt" else "greater_equal", operands[::-1]
+            case "mul":
+                operands.append(self._filled(0, DType.i8, 1))
+            case "neg":
+                name, operands = "negate", [like, *[self._filled(0, dtype, 1)] * 2]
+            case "and" | "or" | "xor" | "not":
+                name = f"{'logical' if dtype is DType.bool else 'bitwise'}_{function}"
+            case "div" if dtype.is_float:
+                return self._function("mul", operands[0], self._function("reciprocal", operands[1]))
+            case "div":
+                name = "intdiv"
+            case "sqrt":
+                return self._function("reciprocal", self._function("rsqrt", like))
+            case "shift_right":
+                properties["round"] = "false"
+        result = DType.bool if function in ("eq", "lt", "le") else dtype
+        return self.generic(f"tosa.{name}", operands, result, shape, (), **properties)
+
+    def _exact_quotient(self, a: Tensor, b: Tensor) -> Tensor:
+        """A product with the reciprocal may fall just short of a whole quotient; this mends it."""
+        rough = self._function("div", a, b)
+        missing = self._function("sub", a, self._function("mul", rough, b))
+        mended = self._function("add", rough, self._function("div", missing, b))
+        finite = self._function("lt", self._function("abs", mended), np.inf)
+        return self._function("select", finite, mended, rough)
+
+    def _shift(self, function: str, x: Tensor, count: Tensor) -> Tensor:
+        last = 8 * x.dtype.bytes - 1
+        kept = self._function("and", count, last)
+        emptied = self._function(function, x, last) if function == "shift_right" else 0
+        shifted = self._function(function, x, kept)
+        return self._function("select", self._function("eq", kept, count), shifted, emptied)
+
+    def _cast(self, x: Tensor, dtype: DType) -> Tensor:
+        if x.dtype is dtype:
+            return x
+        if x.name in self._narrow:
+            return self._cast(self.tensor(self._narrow[x.name], DType.i32, x.shape), dtype)
+        if x.type == self.type(dtype, x.shape):
+            return self.tensor(x, dtype, x.shape)
+        result = self.generic("tosa.cast", [x], dtype, x.shape)
+        if (x.dtype, dtype) == (DType.i32, DType.i64):
+            self._narrow[result.name] = x
+        return result
+
+    def _convert(self, x: Tensor, target: DType) -> Tensor:
+        source = x.dtype
+        if source.is_float and target.is_float:
+            return self._cast(x, target)
+        if target is DType.bool and (source.is_float or source is DType.i64):
+            return self._function("not", self._function("eq", x, 0))
+        if source.is_float:  # A cast would round to the nearest.
+            down, up = (self._function(name, x) for name in ("floor", "ceil"))
+            return self._cast(
+                self._function("select", self._function("lt", x, 0), up, down), target
+            )
+        if source.kind == "u" and (target.is_float or target.bytes > source.bytes):
+            wide = DType.i64 if source is DType.u32 else DType.i32
+            x = self._function("and", self._cast(x, wide), source.limits[1])
+        elif DType.i64 in (source, target) or (source is DType.bool and target.is_float):
+            x = self._cast(x, DType.i32)
+        return self._cast(x, target)
+
+    def _pointwise(self, node: Node) -> View:
+        result, views = node.results[0], [self.views[x] for x in node.operands]
+        spanned = {axis for view in views for axis in view.spanned}
+        leaders = [view.axes for view in views if len(view.spanned) == len(spanned)]
+        axes = max(leaders, key=len, default=tuple(range(result.rank)))
+        operands = [
+            self.arranged(view, axes) if known is None else self._filled(known, x.dtype, len(axes))
+            for x, view, known in zip(
+                node.operands, views, map(ops.uniform, node.operands), strict=True
+            )
+        ]
+        return View.of(self._apply(node, axes, operands), axes)
+
+    def _apply(self, node: Node, axes: Sequence[int | None], operands: list[Tensor]) -> Tensor:
+        last = node.operands[-1]
+        match node.op:
+            case Convert(dtype):
+                return functools.reduce(
+                    self._convert, conversion_steps(last.dtype, dtype), operands[0]
+                )
+            case Select():
+                return self._function("select", *operands)
+            case Map("div") if last.dtype.is_float and node.results[0] in self._rounded:
+                return self._exact_quotient(*operands)
+            case Map("div") if last.op == Map("sqrt"):
+                root = self._function("rsqrt", self.arranged(self.views[last.operands[0]], axes))
+                plain = ops.uniform(node.operands[0]) == 1
+                return root if plain else self._function("mul", operands[0], root)
+            case Map("shift_left" | "shift_right" as function):
+                if ops.uniform(last) not in range(8 * last.dtype.bytes):
+                    return self._shift(function, *operands)
+        assert isinstance(node.op, Map)
+        return self._function(node.op.function, *operands)
+
+    # Nodes
+
+    def emit(self, node: Node) -> View | Sequence[Tensor]:
+        if isinstance(node.op, If | While):
+            return self._control(node)
+        result = node.results[0]
+        if isinstance(node.op, p.SizeValue):
+            return View.of(self._cast(self._size_value(node.op.size), DType.i64), [None])
+        x = node.operands[0]
+        match node.op:
+            case Pointwise():
+                return self._pointwise(node)
+            case p.Slice(starts, _, shape):
+                return [self._slice(self.whole(x), starts, shape)]
+            case p.Reverse(axes):
+                reversed_ = self.whole(x)
+                for axis in axes:
+                    reversed_ = self._op("reverse", [reversed_], x.shape, axis=f"{axis} : i32")
+                return [reversed_]
+            case p.Pad(before, after):
+                amounts = self._shape([n for pair in zip(before, after, strict=True) for n in pair])
+                fill = self._filled(ops.uniform(node.operands[1]) or 0, x.dtype, 1)
+                return [self._op("pad", [self.whole(x), amounts, fill], result.shape)]
+            case p.Concat(axis):
+                pieces = [*map(self.whole, node.operands)]
+                return [self._op("concat", pieces, result.shape, axis=f"{axis} : i32")]
+            case p.Gather():
+                index = self.covering(node.operands[1])
+                index = View(self._cast(index.tensor, DType.i32), index.axes)
+                operands = self.shaped(x, (1, *x.shape)), self.arranged(index, [None, 0])
+                return View.of(self._op("gather", operands, (1, *result.shape)), [None, 0, 1])
+            case p.Reduce(combiner, axes):
+                return self._reduce(f"reduce_{_REDUCTIONS.get(combiner, combiner)}", x, axes)
+            case ArgReduce(axis):
+                found = self.generic(
+                    "tosa.argmax", [self.whole(x)], DType.i32, result.shape, axis=f"{axis} : i32"
+                )
+                return [self._cast(found, DType.i64)]
+            case p.Matmul():
+                return self._matmul(result, *node.operands)
+            case p.ReduceWindow() as op:
+                return self._pool(op, x, result)
+            case p.Convolution() as op:
+                return self._convolution(op, result, *node.operands)
+        raise AssertionError(node.op)
+
+    def _reduce(self, name: str, x: Value, axes: Sequence[int]) -> View:
+        view = self.covering(x)
+        total = view.tensor
+        for k, axis in enumerate(view.axes):
+            if axis in axes:
+                total = self._op(name, [total], ops.replaced(total.shape, k, 1), axis=f"{k} : i32")
+        kept = [axis for axis in range(x.rank) if axis not in axes]
+        return View.of(total, view.axes).renumbered({axis: k for k, axis in enumerate(kept)})
+
+    def _zero_points(self) -> list[Tensor]:
+        return [self._filled(0, DType.f32, 1)] * 2
+
+    def _matmul(self, result: Value, left: Value, right: Value) -> View:
+        batch, rank = sizes.product(result.shape[:-2]), result.rank
+        operands = [self.shaped(x, (batch, *x.shape[-2:])) for x in (left, right)]
+        product = self._op("matmul", operands + self._zero_points(), (batch, *result.shape[-2:]))
+        match long_axes(result.shape[:-2]):
+            case [] | [_] as long:
+                return View.of(product, [*(long or [None]), rank - 2, rank - 1])
+        return View.of(self.reshape(product, result.shape))
+
+    def _window_properties(self, op: p.Windowed) -> dict[str, object]:
+        pad = (n for pair in zip(op.before, op.after, strict=True) for n in pair)
+        return {"pad": integers(pad), "stride": integers(op.strides)}
+
+    def _pool(self, op: p.ReduceWindow, x: Value, result: Value) -> View:
+        if x.rank == 4:
+            image = self.whole(x, [0, 2, 3, 1])
+        else:
+            image = self.shaped(x, (sizes.product(x.shape[:-2]), *x.shape[-2:], 1))
+        shape = image.shape[0], *result.shape[-2:], image.shape[3]
+        properties = self._window_properties(op) | {"kernel": integers(op.window)}
+        if op.combiner == "max":
+            pooled = self._op("max_pool2d", [image], shape, **properties)
+        else:
+            operands = [image, *self._zero_points()]
+            means = self._op("avg_pool2d", operands, shape, acc_type="f32", **properties)
+            count = sizes.product(op.window)
+            assert isinstance(count, int)
+            pooled = self._function("mul", means, count)
+        return (
+            View.of(pooled, [0, 2, 3, 1])
+            if x.rank == 4
+            else View.of(self.reshape(pooled, result.shape))
+        )
+
+    def _convolution(self, op: p.Convolution, result: Value, x: Value, weight: Value) -> View:
+        order = [0, *range(2, x.rank), 1]
+        if tosa_forms.is_depthwise(op, weight):
+            filters = self.whole(weight, [2, 3, 0, 1])
+            shape = *weight.shape[2:], op.groups, weight.shape[0] // op.groups
+            name, filters = "depthwise_conv2d", self.reshaped(filters, shape)
+        else:
+            name, filters = f"conv{x.rank - 2}d", self.whole(weight, order)
+        operands = [
+            self.whole(x, order),
+            filters,
+            self._filled(0, x.dtype, 1),
+            *self._zero_points(),
+        ]
+        properties = self._window_properties(op) | {"dilation": integers(op.dilations)}
+        shape = tuple(result.shape[axis] for axis in order)
+        return View.of(self._op(name, operands, shape, acc_type="f32", **properties), order)
+
+    def _control(self, node: Node) -> list[Tensor]:
+        """A region sees only its arguments, so a loop also carries what it does not change."""
+        operands, regions = [*map(self.whole, node.operands)], []
+        for graph in node.op.regions():
+            arguments = self.arguments(graph.inputs)
+            with self.b.block(isolated=True) as block, self.isolated(arguments):
+                results = self.run(graph, arguments)
+                if isinstance(node.op, While) and graph is node.op.body:
+                    results += arguments[len(results) :]
+                self.b.generic("tosa.yield", results, [])
+            regions.append(region(block, arguments))
+        name, like = (
+            ("cond_if", node.results) if isinstance(node.op, If) else ("while_loop", node.operands)
+        )
+        held = self.b.generic(f"tosa.{name}", operands, self.types_of(like), regions)
+        return self.tensors(held[: len(node.results)], node.results)

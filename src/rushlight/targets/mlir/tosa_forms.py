@@ -1,0 +1,227 @@
+"""The forms of the primitives that TOSA has ops for, and how the others are brought to them.
+
+TOSA 1.0 has no f64, no unsigned types and no i64; version 1.1 adds i64 as an extension. So work is
+moved to 32 bits wherever it can be, and i64 remains only where values may need it.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from rushlight.ir import ops, sizes
+from rushlight.ir import primitives as p
+from rushlight.ir.composites import ArgReduce
+from rushlight.ir.control import Control
+from rushlight.ir.graph import Graph, Node, Value, apply
+from rushlight.ir.pointwise import Bitcast, Convert, Map, Select
+from rushlight.ir.types import DType
+from rushlight.passes.expand import expansion
+from rushlight.passes.expansions import arithmetic, indexed, windows
+from rushlight.passes.narrow import demote_floats, narrow_integers
+from rushlight.passes.rewrite import Replacement, rewrite
+from rushlight.passes.simplify import simplify
+from rushlight.targets.mlir import legal
+from rushlight.targets.mlir.printer import is_static
+
+TITLE = "TOSA"
+_COMMON = "add sub mul div min max neg abs eq lt le"
+_FUNCTIONS = {
+    DType.bool: ["and", "or", "xor", "not"],
+    DType.f32: f"{_COMMON} floor ceil sqrt exp log tanh erf sin cos".split(),
+    DType.i32: f"{_COMMON} and or xor not shift_left shift_right".split(),
+}
+_FUNCTIONS[DType.i64] = _FUNCTIONS[DType.i32]
+_COMBINERS = {
+    DType.bool: ("and", "or"),
+    DType.f32: ("add", "mul", "min", "max"),
+    DType.i32: ("add", "min", "max"),
+    DType.i64: ("add", "min", "max"),
+}
+_MOST_GROUPS = 64
+"""A convolution with more becomes one batched matrix product, not one op for each group."""
+
+
+@dataclass(frozen=True)
+class PositivePower(Map):
+    """`pow` of a positive, finite base and a finite exponent, which is all that TOSA defines."""
+
+    function: str = "pow"
+
+
+def legalise(graph: Graph) -> Graph:
+    graph = simplify(demote_floats(simplify(rewrite(graph, _sign_bit))))
+    graph = legal.legalised(graph, TITLE, _claims, _lower)
+    graph = simplify(rewrite(simplify(narrow_integers(graph)), _in_halves))
+    legal.refuse(TITLE, [node for node in graph.walk() if not _has_types(node)])
+    return graph
+
+
+def _has_types(node: Node) -> bool:
+    values = node.operands + node.results
+    return all(x.dtype not in (DType.f64, DType.u64) and 0 not in x.shape for x in values)
+
+
+def _sign_bit(node: Node) -> Value | None:
+    """TOSA cannot see a float's bits, but can tell the sign of all but a NaN."""
+    if node.op == Map("lt") and ops.uniform(node.operands[1]) == 0:
+        bits = node.operands[0]
+        if (
+            isinstance(bits.op, Bitcast)
+            and bits.dtype.kind == "i"
+            and bits.operands[0].dtype.is_float
+        ):
+            return arithmetic.is_negative(ops.widen(bits.operands[0]))
+    return None
+
+
+def _claims(node: Node) -> bool:
+    dtype = node.operands[0].dtype if node.operands else None
+    match node.op:
+        case PositivePower():
+            return True
+        case Map(function):
+            return function in _FUNCTIONS.get(node.operands[0].dtype, ())
+        case p.Reduce(combiner):
+            return combiner in _COMBINERS.get(node.operands[0].dtype, ())
+        case ArgReduce(greatest=greatest):
+            return greatest and dtype is DType.f32
+        case p.Slice(steps=steps):
+            return set(steps) <= {1}
+        case p.Gather(axes):
+            picks_rows = axes == (0,) and [x.rank for x in node.operands] == [2, 1]
+            return picks_rows and dtype is not DType.bool and indexed.is_clamped(node)
+        case p.Concat():
+            return dtype not in (DType.i16, DType.u16)
+        case p.Pad():
+            return ops.uniform(node.operands[1]) is not None
+        case p.UpdateSlice():
+            return False
+        case p.Matmul():
+            return dtype is DType.f32
+        case p.Windowed() as op:
+            return _window_step(op, node.operands) is None and _has_window_op(op, node.operands)
+    sources = p.Constant | p.Iota | p.SizeValue
+    return isinstance(node.op, sources | Select | Convert | p.Movement | Control)
+
+
+def _lower(node: Node) -> Replacement:
+    operands, result = node.operands, node.results[0] if node.results else None
+    if result is None:
+        return None
+    dtype = operands[0].dtype
+    match node.op:
+        case Map("pow") if dtype is DType.f32:
+            return arithmetic.power_from(functools.partial(apply, PositivePower()), *operands)
+        case Bitcast(target) if not (dtype.is_float or target.is_float):
+            return ops.convert(operands[0], target)
+        case ArgReduce(axis, greatest) if dtype.is_float:
+            x = ops.widen(operands[0])
+            return apply(ArgReduce(axis, True), x if greatest else ops.neg(x))
+        case p.Gather(axes) if dtype is DType.bool:
+            return ops.convert(
+                ops.gather(ops.convert(operands[0], DType.i8), axes, operands[1:]), dtype
+            )
+        case p.Gather(axes):
+            return indexed.gather_rows(node, axes)
+        case p.Scatter() as op:
+            return indexed.scatter_by_comparing(node, op)
+        case p.Concat(axis):
+            return ops.convert(
+                ops.concat([ops.convert(x, DType.i32) for x in operands], axis), dtype
+            )
+        case p.Pad(before, after):
+            inside = ops.pad(ops.full(operands[0].shape, True, DType.bool), before, after)
+            return ops.select(inside, ops.pad(operands[0], before, after), operands[1])
+        case p.Matmul() | p.Windowed() if dtype.compute is not dtype:
+            return ops.convert(apply(node.op, *map(ops.widen, operands)), result.dtype)
+        case p.Windowed() as op if _has_window_op(op, operands):
+            return _window_step(op, operands)
+    return expansion(node, loops=False)
+
+
+def _has_window_op(op: p.Windowed, operands: Sequence[Value]) -> bool:
+    x, *weight = operands
+    if x.dtype is not DType.f32 or not is_static(op.strides + op.dilations):
+        return False
+    if isinstance(op, p.ReduceWindow):
+        plain = set(op.dilations) == {1} and is_static(op.window)
+        return plain and len(op.window) <= 2 and op.combiner in ("add", "max")
+    assert isinstance(op, p.Convolution)
+    if len(op.strides) > 3 or not is_static(weight[0].shape[2:]):
+        return False
+    depthwise = weight[0].shape[1] == 1 and len(op.strides) <= 2
+    return depthwise or (isinstance(op.groups, int) and op.groups <= _MOST_GROUPS)
+
+
+def is_depthwise(op: p.Convolution, weight: Value) -> bool:
+    return op.groups != 1 and weight.shape[1] == 1 and len(op.strides) == 2
+
+
+def _window_step(op: p.Windowed, operands: Sequence[Value]) -> Value | None:
+    """One step towards the form of TOSA's op, in which the last window ends where the padding does."""
+    if not _has_window_op(op, operands):
+        return None
+    x, *weight = operands
+    rank, window = (
+        len(op.strides),
+        op.window if isinstance(op, p.ReduceWindow) else weight[0].shape[2:],
+    )
+    if rank == 1:
+        return windows.in_two_dimensions(op, *operands)
+    if isinstance(op, p.Convolution) and isinstance(op.groups, int):
+        if op.groups > 1 and not is_depthwise(op, weight[0]):
+            return windows.group_by_group(op, op.groups, *operands)
+    space = x.shape[-rank:]
+    counts = op.positions(space, window)
+    columns = zip(counts, op.strides, window, op.dilations, op.before, space, op.after, strict=True)
+    spare = [
+        before + size + after - (count - 1) * step - (width - 1) * gap - 1
+        for count, step, width, gap, before, size, after in columns
+    ]
+    padded = set(op.before + op.after) != {0}
+    if padded and not _takes_padding(op, window, spare):
+        return windows.padded_first(op, *operands)
+    if set(spare) == {0}:
+        return None
+    after = tuple(sizes.maximum(n - cut, 0) for n, cut in zip(op.after, spare, strict=True))
+    for k in range(-rank, 0):
+        x = ops.slice_axis(x, k, 0, x.shape[k] - spare[k] + op.after[k] - after[k])
+    trimmed = apply(replace(op, after=after), x, *weight)
+    return ops.respell(trimmed, trimmed.shape[:-rank] + counts)
+
+
+def _takes_padding(op: p.Windowed, window: sizes.Shape, spare: Sequence[sizes.Size]) -> bool:
+    """An average leaves its padding out of the count, and a maximum's must be less than a window."""
+    if not is_static((*op.before, *op.after, *spare)):
+        return False
+    if not isinstance(op, p.ReduceWindow):
+        return True
+    pairs = zip(op.before + op.after, window * 2, strict=True)
+    return op.combiner == "max" and all(sizes.known_le(n + 1, width) for n, width in pairs)
+
+
+def _in_halves(node: Node) -> Value | None:
+    """An i64 converts to nothing but i32, and is not gathered, so those are done in two parts."""
+    if not isinstance(node.op, Convert | p.Gather):
+        return None
+    x, target = node.operands[0], node.results[0].dtype
+    if x.dtype.is_float and target is DType.i64:
+        whole, rest = ops.as_value(0, target), ops.widen(x)
+        for unit in (2**32, 2**16, 1):  # Each part is exact, and fits in an i32.
+            part = ops.convert(ops.mul(rest, 1 / unit), DType.i32)
+            whole = ops.add(whole, ops.mul(ops.convert(part, target), unit))
+            rest = ops.sub(rest, ops.mul(ops.convert(part, rest.dtype), unit))
+        return whole
+    if x.dtype is DType.u32 and target.is_float:
+        return ops.convert(ops.convert(x, DType.i64), target)
+    if x.dtype is not DType.i64 or not (target.is_float or isinstance(node.op, p.Gather)):
+        return None
+    low = ops.convert(x, DType.i32)
+    high = ops.pointwise("shift_right", ops.sub(x, ops.convert(low, x.dtype)), 32)
+    halves = [ops.convert(high, DType.i32), low]
+    if isinstance(node.op, p.Gather):
+        halves = [apply(node.op, half, *node.operands[1:]) for half in halves]
+    high, low = (ops.convert(half, target.compute) for half in halves)
+    return ops.convert(ops.add(ops.mul(high, 2**32), low), target)

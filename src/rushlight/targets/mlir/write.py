@@ -1,0 +1,76 @@
+"""A Graph as a module of MLIR text, in one of the dialects that are written from primitives."""
+
+from collections.abc import Mapping, Sequence
+
+from rushlight.dump import Dump
+from rushlight.errors import UnsupportedError
+from rushlight.ir import ops
+from rushlight.ir.binding import inline
+from rushlight.ir.graph import Graph, Value
+from rushlight.ir.readings import readings
+from rushlight.ir.sizes import Size, symbols
+from rushlight.ir.types import Array, DType
+from rushlight.ir.verify import verify
+from rushlight.passes.simplify import simplify
+from rushlight.targets.mlir import legal
+from rushlight.targets.mlir.emitter import Emitter
+from rushlight.targets.mlir.linalg import Linalg
+from rushlight.targets.mlir.printer import Module
+from rushlight.targets.mlir.stablehlo import StableHlo
+from rushlight.targets.mlir.tosa import Tosa
+
+EMITTERS: dict[str, type[Emitter]] = {"linalg": Linalg, "stablehlo": StableHlo, "tosa": Tosa}
+
+
+def write_mlir(
+    graph: Graph,
+    dialect: str,
+    names: Sequence[str],
+    constants: Sequence[Array] = (),
+    guards: Mapping[Size, str] | None = None,
+    entry: str = "main",
+) -> str:
+    """The graph's first inputs are arguments with these names, and the others are `constants`.
+
+    `guards` are the margins that a call must not make negative, each with its meaning.
+    """
+    dump, module, guards = Dump(), Module(), guards or {}
+    emitter = EMITTERS[dialect](module)
+    given = graph.inputs[: len(names)]
+    module.comments += [f"{name}: {value.type}" for name, value in zip(names, given, strict=True)]
+    module.comments += [f"requires {text}" for text in guards.values()]
+    if isinstance(emitter, Tosa):
+        _refuse_beyond_tosa(graph, names)
+    graph = dump.stage("graph", verify(_with_integer_constants(graph, constants)))
+    graph = dump.stage("simplify", verify(simplify(legal.without_checks(graph))))
+    graph = dump.stage("legalise", verify(emitter.legalise(graph)))
+
+    arguments = emitter.arguments(given)
+    emitter.measure(arguments)
+    readable = readings([size for value in given for size in value.shape]).keys()
+    for margin, text in guards.items():
+        if symbols(margin) <= readable:
+            emitter.require(margin, text)
+    results = emitter.run(graph, [*arguments, *map(emitter.constant, constants)])
+    module.add_entry(entry, emitter.b.function(arguments, results, names))
+    return dump.stage(dialect, str(module), suffix="mlir")
+
+
+def _with_integer_constants(graph: Graph, constants: Sequence[Array]) -> Graph:
+    """The passes learn from the values of positions and masks. Weights would only slow them."""
+    inputs = [Value(value.type) for value in graph.inputs]
+    operands = inputs.copy()
+    for k, array in enumerate(constants, len(inputs) - len(constants)):
+        if inputs[k].dtype is DType.i64:
+            operands[k] = ops.constant(array)
+    return Graph.of(graph.symbols, inputs, *inline(graph, operands))
+
+
+def _refuse_beyond_tosa(graph: Graph, names: Sequence[str]) -> None:
+    labelled = [*zip(names, graph.inputs, strict=False)]
+    labelled += [("a weight", value) for value in graph.inputs[len(names) :]]
+    labelled += [(f"result {k}", value) for k, value in enumerate(graph.outputs)]
+    for label, value in labelled:
+        if value.dtype in (DType.f64, DType.u64) or 0 in value.shape:
+            lacks = "empty tensors" if 0 in value.shape else value.dtype
+            raise UnsupportedError(f"TOSA has no {lacks}, and {label} is {value.type}")

@@ -1,0 +1,177 @@
+"""Runs MLIR text on real consumers. Each takes the text and gives a function on NumPy arrays."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+TOSA_TOOLS = Path(os.environ.get("TOSA_TOOLS", Path(sys.prefix) / "tosa"))
+"""The venv of `tosa-tools`, which pins a NumPy of its own. `make test` sets it up."""
+
+
+class ConsumerError(Exception):
+    pass
+
+
+def _without_weights(text):
+    return re.sub(r'"0x[0-9a-fA-F]{64,}"', '"..."', text)[:3000]
+
+
+def iree(text, dialect, entry="main", threads=False):
+    import iree.compiler
+    import iree.runtime as rt
+
+    try:
+        binary = iree.compiler.compile_str(
+            text,
+            input_type={"linalg": "none"}.get(dialect, dialect),
+            target_backends=["llvm-cpu"],
+            extra_args=["--iree-llvmcpu-target-cpu=host", "--iree-input-demote-f64-to-f32=false"],
+        )
+    except iree.compiler.CompilerToolError as error:
+        raise ConsumerError(_without_weights(str(error))) from None
+    config = rt.Config("local-task" if threads else "local-sync")
+    module = rt.load_vm_module(rt.VmModule.copy_buffer(config.vm_instance, binary), config)
+
+    def run(*arrays):
+        results = module[entry](*(_to_iree(config.device, np.asarray(x)) for x in arrays))
+        results = results if isinstance(results, tuple | list) else [results]
+        return [_from_iree(result) for result in results if result is not None]
+
+    return run
+
+
+def _to_iree(device, array):
+    import iree.runtime as rt
+
+    array = np.array(array, order="C")
+    if array.dtype.name == "bfloat16":
+        return rt.asdevicearray(
+            device, array.view(np.int16), element_type=rt.HalElementType.BFLOAT_16
+        )
+    return array
+
+
+def _from_iree(result):
+    return np.array(result.to_host())
+
+
+def xla(text):
+    """A dynamic text is refined for the sizes of each call, as JAX does with its own exports."""
+    import jax
+    from jax._src.interpreters import mlir
+    from jax._src.lib import xla_client
+    from jax.extend.backend import get_backend
+    from jaxlib.mlir import ir, passmanager
+    from jaxlib.mlir.dialects import stablehlo
+
+    jax.config.update("jax_enable_x64", True)
+    stablehlo.register_stablehlo_passes()
+    backend = get_backend("cpu")
+
+    def run(*arrays):
+        with mlir.make_ir_context():
+            module = ir.Module.parse(text)
+            if "?" in text:
+                types = ",".join(str(mlir.aval_to_ir_type(jax.typeof(x))) for x in arrays)
+                passes = [
+                    "func.func(stablehlo-legalize-composite-to-call)",
+                    f"stablehlo-refine-arguments{{types='{types}'}}",
+                    "stablehlo-refine-shapes",
+                    "func.func(stablehlo-canonicalize-dynamism)",
+                ]
+                manager = passmanager.PassManager.parse(f"builtin.module({','.join(passes)})")
+                manager.run(module.operation)
+            devices = xla_client.DeviceList(tuple(backend.devices()[:1]))
+            executable = backend.compile_and_load(module, devices, xla_client.CompileOptions())
+        return [np.asarray(x) for x in executable.execute([*map(jax.device_put, arrays)])]
+
+    def checked(*arrays):
+        try:
+            return run(*map(np.asarray, arrays))
+        except (ir.MLIRError, jax.errors.JaxRuntimeError) as error:
+            raise ConsumerError(_without_weights(str(error))) from None
+
+    return checked
+
+
+def _tosa_tool(name, *args, folder):
+    (tool,) = TOSA_TOOLS.glob(f"lib/*/site-packages/tosa_tools/bin/{name}")
+    done = subprocess.run([tool, *args], cwd=folder, capture_output=True, text=True)
+    if done.returncode or "UNPREDICTABLE" in done.stdout + done.stderr:
+        raise ConsumerError(f"{name}: {_without_weights(done.stderr + done.stdout)}")
+
+
+def tosa_target(text):
+    """The least that a text's types and shapes call for."""
+    dynamic, wide = "?" in text, re.search(r"tensor<[0-9?x]*i64>", text)
+    needs = {"dynamic,shape": dynamic, "int64": wide, "bf16": "bf16>" in text}
+    needs["controlflow"] = "tosa.yield" in text
+    extensions = ",".join(name for name, needed in needs.items() if needed)
+    version = "1.1.draft" if dynamic or wide else "1.0"
+    target = f"specification_version={version} profiles=pro_int,pro_fp level=none"
+    return target + f" extensions={extensions}" * bool(extensions)
+
+
+def _validated(text, folder):
+    (Path(folder) / "given.mlir").write_text(text)
+    _tosa_tool(
+        "tosa-opt",
+        "given.mlir",
+        *["--inline", "--symbol-dce"] * ("func.call" in text),
+        f"--tosa-attach-target={tosa_target(text)}",
+        "--tosa-validate=strict-op-spec-alignment",
+        "-o=valid.mlir",
+        folder=folder,
+    )
+
+
+def validate_tosa(text):
+    with tempfile.TemporaryDirectory() as folder:
+        _validated(text, folder)
+
+
+def tosa_reference(text):
+    """Validates the text. A dynamic one is bound to the sizes of each call by TOSA's own tool."""
+    scratch = tempfile.TemporaryDirectory()
+    _validated(text, scratch.name)
+    _tosa_tool("tosa-translate", "--serialize", "valid.mlir", "-o=a.tosa", folder=scratch.name)
+    count = re.search(r"\) -> \((.*)\) \{\n", text)[1].count("tensor<")
+
+    def run(*arrays):
+        folder, graph = Path(scratch.name), "a.tosa"
+        inputs = {f"TosaInput_{k}": np.array(x, order="C") for k, x in enumerate(arrays)}
+        outputs = [f"TosaOutput_{k}" for k in range(count)]
+        if "?" in text:
+            shapes = {name: x.shape for name, x in inputs.items()}
+            (folder / "sizes.json").write_text(json.dumps({"tosa_file": graph, "shapes": shapes}))
+            _tosa_tool("infer_shapes", "sizes.json", folder=folder)
+            graph = "resolved_a.tosa"
+        for name, x in inputs.items():
+            np.save(folder / name, x.view(f"i{x.itemsize}") if x.dtype.kind == "u" else x)
+        description = {
+            "tosa_file": graph,
+            "ifm_name": list(inputs),
+            "ifm_file": [f"{name}.npy" for name in inputs],
+            "ofm_name": outputs,
+            "ofm_file": [f"{name}.npy" for name in outputs],
+        }
+        (folder / "test.json").write_text(json.dumps(description))
+        _tosa_tool(
+            "tosa_reference_model", "--test_desc=./test.json", "--tosa_level=NONE", folder=folder
+        )
+        return [np.load(folder / f"{name}.npy") for name in outputs]
+
+    return run
+
+
+def consumer(text, dialect):
+    """The usual one for a dialect."""
+    if dialect == "stablehlo":
+        return xla(text)
+    return tosa_reference(text) if dialect == "tosa" else iree(text, dialect)
