@@ -1,20 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-pretrained fuzz bench
+.PHONY: demo test test-pretrained fuzz bench bench-export
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
 
 # The workers share the cores, so OpenMP's threads must not spin while they wait.
-test: .venv/installed-dev
+test: .venv/installed-dev .venv/tosa/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --maxprocesses 8
 
-test-pretrained: .venv/installed-dev
+test-pretrained: .venv/installed-dev .venv/tosa/installed
 	$(BIN)/pytest -q -m pretrained
 
 fuzz: .venv/installed-dev
@@ -22,6 +22,9 @@ fuzz: .venv/installed-dev
 
 bench: .venv/installed-dev
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+bench-export: .venv/installed-dev .venv/torch-mlir/installed
+	$(BIN)/python benchmarks/export.py $(ARGS)
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -31,4 +34,14 @@ bench: .venv/installed-dev
 
 .venv/installed-dev: .venv/installed
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+# TOSA's validator and reference model pin a NumPy of their own, so they get a venv of their own.
+.venv/tosa/installed: constraints.txt
+	$(PYTHON) -m venv .venv/tosa
+	.venv/tosa/bin/pip install --quiet --constraint constraints.txt tosa-tools
+	touch $@
+
+.venv/torch-mlir/installed: constraints.txt .venv/installed
+	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps --upgrade --target $(@D) torch-mlir
 	touch $@

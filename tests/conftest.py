@@ -46,3 +46,8 @@ def machine(request, monkeypatch):
 
 def pytest_addoption(parser):
     parser.addoption("--graphs", type=int, default=200, help="random graphs for each vector width")
+
+
+@pytest.fixture(params=["linalg", "stablehlo", "tosa"])
+def dialect(request):
+    return request.param

@@ -10,6 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
+from rushlight.ir.types import DType
+from rushlight.targets.mlir.printer import element_type
+
 TOSA_TOOLS = Path(os.environ.get("TOSA_TOOLS", Path(sys.prefix) / "tosa"))
 """The venv of `tosa-tools`, which pins a NumPy of its own. `make test` sets it up."""
 
@@ -50,15 +53,30 @@ def _to_iree(device, array):
     import iree.runtime as rt
 
     array = np.array(array, order="C")
-    if array.dtype.name == "bfloat16":
-        return rt.asdevicearray(
-            device, array.view(np.int16), element_type=rt.HalElementType.BFLOAT_16
-        )
-    return array
+    if array.dtype.name != "bfloat16":
+        return array
+    view = device.allocator.allocate_buffer_copy(
+        rt.MemoryType.DEVICE_LOCAL,
+        rt.BufferUsage.DEFAULT,
+        device,
+        array.view(np.int16),
+        rt.HalElementType.BFLOAT_16,
+    )
+    return rt.DeviceArray(device, view)
 
 
 def _from_iree(result):
-    return np.array(result.to_host())
+    import iree.runtime as rt
+
+    view = result._buffer_view
+    if view.element_type != int(rt.HalElementType.BFLOAT_16):
+        return np.array(result.to_host())
+    return np.array(view.map().asarray(view.shape, np.dtype(np.int16))).view(DType.bf16.numpy)
+
+
+def _tensor_type(array):
+    element = element_type(DType.of(array), signless=False)
+    return f"tensor<{'x'.join([*map(str, array.shape), element])}>"
 
 
 def xla(text):
@@ -78,7 +96,7 @@ def xla(text):
         with mlir.make_ir_context():
             module = ir.Module.parse(text)
             if "?" in text:
-                types = ",".join(str(mlir.aval_to_ir_type(jax.typeof(x))) for x in arrays)
+                types = ",".join(map(_tensor_type, arrays))
                 passes = [
                     "func.func(stablehlo-legalize-composite-to-call)",
                     f"stablehlo-refine-arguments{{types='{types}'}}",

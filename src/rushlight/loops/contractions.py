@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from rushlight.ir import primitives as p
 from rushlight.ir import sizes
-from rushlight.ir.composites import Attention
+from rushlight.ir.composites import ArgReduce, Attention, MeanVar, Softmax
+from rushlight.ir.control import Call
 from rushlight.ir.graph import Node, Value
 from rushlight.ir.sizes import Axis, Shape, Size
 from rushlight.loops.builder import NestBuilder, converted, run_stride, strides_like
@@ -125,10 +126,10 @@ def convolution(nests: NestBuilder, op: p.Convolution, result: Value) -> None:
 
 
 def claims(node: Node) -> bool:
-    """Whether a composite is an attention with the sizes that `AttentionNest` needs."""
-    if not isinstance(node.op, Attention):
-        return False
-    return all(size not in (0, 1) for x in node.operands[:3] for size in x.shape[2:])
+    """Whether a node is lowered as it is. An attention must have the sizes that its nest needs."""
+    if isinstance(node.op, Attention):
+        return all(size not in (0, 1) for x in node.operands[:3] for size in x.shape[2:])
+    return not isinstance(node.op, ArgReduce | MeanVar | Softmax | Call)
 
 
 def attention(nests: NestBuilder, node: Node, keep_log_sums: bool) -> None:

@@ -18,7 +18,7 @@ from rushlight.ir import ops
 from rushlight.ir.effects import AsSize
 from rushlight.ir.formulas import Formulas, nonzero
 from rushlight.ir.graph import Graph
-from rushlight.ir.sizes import Expr, Size, Symbol, known_le, symbols
+from rushlight.ir.sizes import Expr, Size, Symbol, known_le, product, symbols, terms, total
 from rushlight.ir.types import DType, TensorType
 from rushlight.runtime.contract import Argument, Contract, Fixed
 
@@ -56,6 +56,11 @@ def _spellings(argument: Argument) -> dict[str, Size]:
     return {} if isinstance(expected, Fixed) else dict.fromkeys(places, expected)
 
 
+def _inequality(margin: Size) -> str:
+    above = total(product([scale, *atoms]) for atoms, scale in terms(margin) if scale > 0)
+    return f"{above} >= {above - margin}"
+
+
 def contract_of(
     program: ExportedProgram,
     arguments: Sequence[Argument],
@@ -81,7 +86,7 @@ def contract_of(
 
     guards: dict[Size, str] = {}
     # A live program has its guards in sympy; one that was loaded has them only as text.
-    for text in [*map(compat.python_text, conditions)] + compat.exported_guards(program):
+    for text in (*map(compat.python_text, conditions), *compat.exported_guards(program)):
         if not re.search(r"\.(stride|storage_offset)\(", text):
             guards.setdefault(formulas.margin(text), plain(text))
     for size in recorder.unsqueezed:
@@ -89,7 +94,8 @@ def contract_of(
     for margin, node in graph.preconditions().items():
         guards.setdefault(
             margin,
-            f"{margin} >= 0" + (f" for {node.source.op} at {node.source}" if node.source else ""),
+            _inequality(margin)
+            + (f" for {node.source.op} at {node.source}" if node.source else ""),
         )
     results = [
         formulas.value(compat.python_text(x.expression))

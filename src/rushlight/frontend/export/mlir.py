@@ -12,11 +12,13 @@ from typing import Any
 import safetensors
 import safetensors.torch
 
-from rushlight.errors import InputError
+from rushlight.errors import InputError, UnsupportedError
 from rushlight.files import replacing
 from rushlight.frontend import torch_dialect
 from rushlight.frontend.export.snapshot import Snapshot
+from rushlight.frontend.options import list_of
 from rushlight.frontend.tensors import to_tensor
+from rushlight.frontend.trace import Unsupported
 from rushlight.ir import ops
 from rushlight.ir.binding import inline
 from rushlight.ir.effects import AsSize
@@ -84,6 +86,17 @@ def entry_graph(snapshot: Snapshot) -> Graph:
     return graph
 
 
+def _refuse_doubles(snapshot: Snapshot) -> None:
+    """For TOSA, rules may give up the f64 that they use for good measure, but not the user's own."""
+    doubles = [
+        Unsupported(call.source.op if call.source else str(call.op), call.source)
+        for call in snapshot.trace.calls
+        if any(result and result.meta.type.dtype is DType.f64 for result in call.results)
+    ]
+    if doubles:
+        raise UnsupportedError(f"TOSA has no f64, which these ops give:{list_of(doubles)}")
+
+
 def to_text(snapshot: Snapshot, dialect: str, with_weights: bool, entry: str = "main") -> str:
     if dialect not in (*EMITTERS, "torch"):
         raise InputError(
@@ -94,6 +107,8 @@ def to_text(snapshot: Snapshot, dialect: str, with_weights: bool, entry: str = "
     passed, contract = _passed(snapshot), snapshot.contract
     names = [*(x.name for x in passed), *(x.names[0] for x in held)]
     constants = [x.array for x in inside]
+    if dialect == "tosa":
+        _refuse_doubles(snapshot)
     if dialect != "torch":
         guards = {**contract.ranges, **contract.guards}
         return write_mlir(entry_graph(snapshot), dialect, names, constants, guards, entry)

@@ -116,7 +116,7 @@ def _held_tensors(program: ExportedProgram) -> dict[int, tuple[str, torch.Tensor
 
 def _ties(held: Mapping[int, tuple[str, torch.Tensor]]) -> dict[int, int]:
     first: dict[Any, int] = {}
-    for k, (name, x) in held.items():
+    for name, x in held.values():
         if not compat.is_plain(x) or compat.is_fake(x):
             raise UnsupportedError(
                 f"Rushlight cannot export {name}: it is not dense data on the CPU"

@@ -30,7 +30,7 @@ def _passes(
         return state
     operands = [ops.as_value(1, DType.i64), *state, *fixed]
     condition = region(lambda span, *_: [ops.lt(span, limit)], operands)
-    body = region(lambda span, *rest: [ops.add(span, span), *step(span, *rest)], operands)
+    body = region(lambda span, *rest: [ops.mul(span, 2), *step(span, *rest)], operands)
     return make_node(While(condition, body), *operands).results[1:]
 
 

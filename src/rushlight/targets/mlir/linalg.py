@@ -13,6 +13,7 @@ import numpy as np
 
 from rushlight.ir import ops, sizes
 from rushlight.ir import primitives as p
+from rushlight.ir.composites import SearchSorted
 from rushlight.ir.control import Control, If, While
 from rushlight.ir.effects import AsSize
 from rushlight.ir.graph import Graph, Node, Value
@@ -57,14 +58,15 @@ def _claims(node: Node) -> bool:
             return combiner in ("add", "max") and node.results[0].dtype.kind in "if"
         case p.Convolution() as op:
             return op.groups == 1 or len(op.strides) == 2 or _is_depthwise(op, node.operands[1])
-    sources = p.Constant | p.Iota | p.SizeValue | AsSize
+    sources = p.Constant | p.Iota | p.SizeValue | AsSize | SearchSorted
     return isinstance(node.op, sources | Pointwise | p.Movement | p.Reduce | p.Matmul | Control)
 
 
 def _lower(node: Node) -> Replacement:
     if isinstance(node.op, p.Convolution) and len(node.op.strides) == 1:
         return windows.in_two_dimensions(node.op, *node.operands)
-    return expansion(node, loops=True)
+    # IREE runs a loop over tensors on the host, slowly, and sometimes reuses its buffers too soon.
+    return expansion(node, loops=False)
 
 
 def _fused_groups(graph: Graph) -> dict[Node, list[Node]]:
@@ -302,6 +304,8 @@ class Linalg(Emitter):
                 return [self._gather(axes, node.results[0], *operands)]
             case p.Scatter() as op:
                 return [self._scatter(op, *operands)]
+            case SearchSorted(right):
+                return [self._search(right, *operands)]
             case p.Reduce() as op:
                 return [self._reduce(op, operands[0], node.results[0])]
             case p.ReduceWindow() as op:
@@ -360,6 +364,40 @@ class Linalg(Emitter):
             return self._extract(table, [at.get(k) or next(others) for k in range(x.rank)])
 
         return self._map([self.views[index] for index in indices], x.dtype, result.shape, body)
+
+    def _search(self, right: bool, boundaries: Value, x: Value) -> Tensor:
+        table, count, scalars = (
+            self.whole(boundaries),
+            self.size(boundaries.shape[-1]),
+            self.scalars,
+        )
+        zero, one, last = map(self.size, (0, 1, boundaries.shape[-1] - 1))
+        length = scalars.plain("math.ctlz", scalars.cast("index_cast", count, "i64"))
+        steps = self.size_function(
+            "sub", self.size(64), scalars.cast("index_cast", length, "index")
+        )
+
+        def body(needle: Ssa) -> Ssa:
+            row = [*map(self._index, range(boundaries.rank - 1))]
+            step, low, high = (self.b.fresh("index") for _ in range(3))
+            with self.b.block() as block:
+                middle = scalars.plain("arith.shrui", self.size_function("add", low, high), one)
+                probe = self._extract(table, [*row, self.size_function("min", middle, last)])
+                before = scalars.function("lt" if right else "le", x.dtype, needle, probe)
+                before = scalars.plain(
+                    "arith.ori", before, scalars.function("eq", DType.i64, low, high)
+                )
+                ends = (low, self.size_function("add", middle, one)), (middle, high)
+                self.b.end(
+                    "scf.yield", [scalars.plain("arith.select", before, *pair) for pair in ends]
+                )
+            loop = f"scf.for {step} = {zero} to {steps} step {one}"
+            loop += (
+                f" iter_args({low} = {zero}, {high} = {count}) -> (index, index) {region(block)}"
+            )
+            return scalars.cast("index_cast", self.b.several(loop, "index", "index")[0], "i64")
+
+        return self._map([self.views[x]], DType.i64, x.shape, body)
 
     def _scatter(self, op: p.Scatter, x: Value, updates: Value, *indices: Value) -> Tensor:
         """A loop over the updates, in order. Each is a slice, which bufferisation writes in place."""

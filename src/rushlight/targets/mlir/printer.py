@@ -25,7 +25,7 @@ _LONGEST_READABLE = 16
 
 def string(text: str) -> str:
     """A string literal. It is plain ASCII on one line, whatever it holds."""
-    plain = set(range(32, 127)) - set(b'"\\%')
+    plain = set(range(32, 127)) - set(b'"\\')
     data = text.encode(errors="backslashreplace")
     return '"' + "".join(chr(byte) if byte in plain else f"\\{byte:02X}" for byte in data) + '"'
 

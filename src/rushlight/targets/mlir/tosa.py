@@ -63,7 +63,13 @@ class Tosa(Emitter):
 
     def run(self, graph: Graph, operands: Sequence[Tensor]) -> list[Tensor]:
         self._rounded.update(node.operands[0] for node in graph.nodes if _is_rounded(node))
-        return super().run(graph, operands)
+        results: list[Tensor] = []
+        for x in super().run(graph, operands):
+            # A serialised graph names each result by the op that makes it.
+            while x.name in {other.name for other in (*operands, *results)}:
+                x = self._op("identity", [x], x.shape)
+            results.append(x)
+        return results
 
     def _op(
         self, name: str, operands: Sequence[Ssa], shape: Sequence[Size], **properties: object

@@ -170,9 +170,9 @@ def _window_step(op: p.Windowed, operands: Sequence[Value]) -> Value | None:
     )
     if rank == 1:
         return windows.in_two_dimensions(op, *operands)
-    if isinstance(op, p.Convolution) and isinstance(op.groups, int):
-        if op.groups > 1 and not is_depthwise(op, weight[0]):
-            return windows.group_by_group(op, op.groups, *operands)
+    grouped = isinstance(op, p.Convolution) and op.groups != 1 and not is_depthwise(op, *weight)
+    if grouped and isinstance(op, p.Convolution) and isinstance(op.groups, int):
+        return windows.group_by_group(op, op.groups, *operands)
     space = x.shape[-rank:]
     counts = op.positions(space, window)
     columns = zip(counts, op.strides, window, op.dilations, op.before, space, op.after, strict=True)

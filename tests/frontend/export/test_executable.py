@@ -1,0 +1,243 @@
+"""`export(...).compile()`: calling it, and what it refuses."""
+
+import collections
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from exporting import export_dynamic
+from harness import assert_same
+from torch import nn
+from torch.export import Dim
+
+import rushlight
+from rushlight import InputError
+
+Pair = collections.namedtuple("Pair", "low high")
+
+
+def test_nested_and_keyword_arguments_and_results(target):
+    def function(x, parts, *, scale=1.0, label="a"):
+        y = (x + parts["b"][0] - parts["b"][1]) * scale + parts["a"]
+        return {"pair": Pair(y.amin(), y.amax()), "rest": [y, None, label, x.shape[0] * 2]}
+
+    def call(n):
+        return torch.randn(n, 3), {"a": torch.randn(3), "b": [torch.randn(n, 3), torch.randn(n, 1)]}
+
+    n = Dim("n")
+    shapes = {"x": {0: n}, "parts": {"a": None, "b": [{0: n}, {0: n}]}, "scale": None}
+    program = rushlight.export(function, call(4), {"scale": 0.5}, dynamic_shapes=shapes)
+    run = program.compile(target)
+    for size in (4, 1, 9):
+        x, parts = call(size)
+        expected = function(x, parts, scale=0.5)
+        assert_same(run(x, parts, scale=0.5), expected)
+        assert_same(run(scale=0.5, parts=dict(reversed(parts.items())), x=x), expected)
+
+
+@pytest.fixture(scope="module")
+def product():
+    def function(left, right, flag=True):
+        return left @ right.view(2, -1, 5).sum(0)
+
+    rows, depth = Dim("rows", min=3, max=8), Dim("depth")
+    shapes = {"left": {0: rows, 1: depth}, "right": {0: 2 * depth}, "flag": None}
+    args = torch.randn(4, 3), torch.randn(6, 5), True
+    return rushlight.export(function, args, dynamic_shapes=shapes).compile()
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ((torch.ones(4, 3).double(), torch.ones(6, 5), True), "left has the dtype f64"),
+        ((torch.ones(4, 3), torch.ones(6, 5, 1), True), "right has the shape .* rank 2"),
+        ((torch.ones(2, 3), torch.ones(6, 5), True), r"left.shape\[0\] is 2.* at least 3"),
+        ((torch.ones(9, 3), torch.ones(6, 5), True), r"left.shape\[0\] is 9.* at most 8"),
+        ((torch.ones(4, 3), torch.ones(8, 5), True), r"right.shape\[0\] is 8, but must be 6.*left"),
+        ((torch.ones(4, 3), torch.ones(6, 4), True), r"right.shape\[1\] is 4, but must be 5"),
+        ((torch.ones(4, 3), torch.ones(6, 5), False), "flag is False.* exported for True"),
+        ((torch.ones(4, 3), 6, True), "right must be a tensor, not int"),
+        ((torch.ones(4, 3), [torch.ones(6, 5)], True), "right must be a tensor, not list"),
+        ((torch.ones(4, 3, device="meta"), torch.ones(6, 5), True), "left must be .* on the CPU"),
+        (
+            (torch.ones(4, 3), torch.ones(6, 5).cfloat(), True),
+            "right has the dtype torch.complex64",
+        ),
+        ((torch.ones(4, 3),), "right is missing"),
+        ((torch.ones(4, 3), torch.ones(6, 5), True, 1), "3 arguments by position, not 4"),
+    ],
+)
+def test_a_bad_argument_is_named(product, args, message):
+    with pytest.raises(InputError, match=message):
+        product(*args)
+
+
+def test_any_strides_are_taken(product):
+    right = torch.randn(5, 20)[:, 3:15:2].t()
+    for left in (
+        torch.randn(3, 4).t(),
+        torch.randn(1, 3).expand(5, 3),
+        nn.Parameter(torch.randn(4, 3)),
+    ):
+        assert_same(product(left, right, True), left.detach() @ right.reshape(2, -1, 5).sum(0))
+
+
+def test_guards_that_are_only_text_survive_a_file(tmp_path):
+    class Model(nn.Module):
+        def forward(self, y):
+            return y * 2 if y.shape[0] % 4 == 0 else y
+
+    exported = torch.export.export(Model(), (torch.ones(8),), dynamic_shapes=[{0: Dim.AUTO}])
+    torch.export.save(exported, tmp_path / "model.pt2")
+    for source in (exported, tmp_path / "model.pt2", str(tmp_path / "model.pt2")):
+        run = rushlight.export(source).compile()
+        assert_same(run(torch.ones(12)), torch.full((12,), 2.0))
+        with pytest.raises(InputError, match=r"% 4 == 0, but y.shape\[0\] is 10"):
+            run(torch.ones(10))
+
+
+def test_a_size_of_one_is_right_or_refused():
+    for function in (lambda x: x.squeeze(0), lambda x: x[-2:], lambda x: x[1]):
+        run = export_dynamic(function, (torch.randn(5, 3),)).compile()
+        with pytest.raises(InputError, match=r"x.shape\[0\] is 1"):
+            run(torch.randn(1, 3))
+    run = export_dynamic(lambda x: x.softmax(0) + x.t().sum(1), (torch.randn(5, 3),)).compile()
+    for x in (torch.randn(1, 3), torch.randn(0, 2), torch.randn(4, 1)):
+        assert_same(run(x), x.softmax(0) + x.t().sum(1))
+
+
+def test_sizes_that_need_floats_and_integers_that_vary(target):
+    def function(x, n):
+        return F.interpolate(x, scale_factor=1.15)[..., :n], x.shape[2] / 4, n > x.shape[2]
+
+    shapes = {"x": {2: Dim.DYNAMIC}, "n": Dim.DYNAMIC}
+    program = rushlight.export(function, (torch.randn(2, 3, 20), 5), dynamic_shapes=shapes)
+    run = program.compile(target)
+    for args in ((torch.randn(2, 3, 20), 7), (torch.randn(2, 3, 47), 50)):
+        assert_same(run(*args), function(*args))
+    assert_same(program.specialize(*args).compile(target)(*args), function(*args))
+
+
+def test_specialize_fixes_the_sizes():
+    program = export_dynamic(lambda x: x.flatten().cumsum(0), (torch.randn(2, 3),))
+    x = torch.randn(4, 1)
+    fixed = program.specialize(x)
+    assert "size " in str(program) and "size " not in str(fixed) and "f32[4, 1]" in str(fixed)
+    assert_same(fixed.compile()(x), x.flatten().cumsum(0))
+    with pytest.raises(InputError, match=r"x.shape\[0\] is 2, but must be 4"):
+        fixed.compile()(torch.randn(2, 1))
+
+
+class Decoder(nn.Module):
+    """Has a tied weight, a non-persistent buffer, a constant, and a cache that it writes to."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(11, 4), nn.Linear(4, 11, bias=False)
+        self.head.weight = self.embed.weight
+        self.register_buffer("cache", torch.zeros(8, 4))
+        self.register_buffer("length", torch.tensor(0))
+        self.register_buffer("decay", torch.rand(8, 1), persistent=False)
+        self.offset = torch.randn(4)
+
+    def forward(self, ids):
+        self.cache[self.length + torch.arange(ids.shape[0])] = self.embed(ids)
+        self.length += ids.shape[0]
+        return self.head((self.cache * self.decay).sum(0) + self.offset), self.cache
+
+
+@pytest.mark.parametrize("functional", [False, True])
+@torch.no_grad()
+def test_each_conversation_has_its_own_cache(target, functional):
+    model, shapes = Decoder(), [{0: Dim("n", max=8)}]
+    source = torch.export.export(model, (torch.tensor([1, 2]),), dynamic_shapes=shapes)
+    first = rushlight.export(source.run_decompositions() if functional else source).compile(target)
+    models = [copy.deepcopy(model), copy.deepcopy(model)]
+    model.embed.weight.zero_()  # The program is a snapshot.
+    prompt = torch.tensor([3, 1, 4])
+    assert_same(first(prompt), models[0](prompt))
+    runs = [first, first.fresh()]
+    for k, ids in [(1, [5, 9]), (0, [2]), (1, [6]), (0, [5, 3])]:
+        results = runs[k](torch.tensor(ids))
+        assert_same(results, models[k](torch.tensor(ids)))
+        results[1].zero_()  # The cache that was returned is a copy.
+    assert runs[0]._weights is runs[1]._weights
+    assert sum(x.shape == (11, 4) for x in runs[0]._weights) == 1
+
+
+def test_writes_to_arguments_and_views_of_them(target):
+    def function(x, y):
+        x[0] += y
+        doubled = y * 2
+        return x, x.t()[1:], doubled, doubled[1:], doubled
+
+    run = export_dynamic(function, (torch.randn(3, 4), torch.randn(4))).compile(target)
+    for x in (torch.randn(5, 6), torch.randn(6, 5).t()):
+        y, theirs, version = torch.randn(6), x.clone(), x._version
+        results = run(x, y)
+        assert_same((results, x), (function(theirs, y), theirs))
+        assert results[0] is x and x._version > version and results[2] is results[4]
+        assert results[3].data_ptr() == results[2][1:].data_ptr()
+    with pytest.raises(InputError, match="writes to x, but it overlaps y"):
+        run(x, x[1])
+    with pytest.raises(InputError, match="writes to x, but its elements overlap"):
+        run(y.expand(5, 6), torch.randn(6))
+
+
+def test_a_write_that_depends_on_the_layout_is_refused_for_another():
+    def function(x):
+        return x.contiguous().add_(1)
+
+    run = rushlight.export(function, (torch.zeros(3, 3),)).compile()
+    x = torch.zeros(3, 3)
+    assert_same((run(x), x), (torch.ones(3, 3), torch.ones(3, 3)))
+    with pytest.raises(InputError, match="exported for the strides"):
+        run(x.t())
+
+
+def test_one_tensor_as_two_examples_stays_two_arguments():
+    x = torch.randn(3)
+    assert_same(rushlight.export(lambda a, b: a - b, (x, x)).compile()(x, 2 * x), -x)
+
+
+def test_regions_without_gradients_and_with_autocast():
+    class Model(nn.Linear):
+        def forward(self, x):
+            with torch.no_grad():
+                x = x + 1
+            with torch.autocast("cpu", torch.bfloat16):
+                y = super().forward(x)
+            return y, y.float() @ self.weight
+
+    model, x = Model(4, 3), torch.randint(-3, 3, (2, 4)).float()
+    assert_same(rushlight.export(model, (x,)).compile()(x), model(x))
+
+
+def test_a_bad_index_raises_and_an_op_with_no_rule_falls_back_only_if_asked():
+    run = rushlight.export(
+        nn.Embedding(3, 2), (torch.tensor([1]),), keep=["aten.embedding"]
+    ).compile()
+    with pytest.raises(IndexError):
+        run(torch.tensor([3]))
+    x = torch.randn(3, 3)
+    program = rushlight.export(lambda x: torch.linalg.inv(x) + 1, (x,))
+    with pytest.raises(rushlight.UnsupportedError, match=r"inv.*test_executable\.py"):
+        program.compile()
+    assert_same(program.compile(fallback="allow")(x), torch.linalg.inv(x) + 1)
+
+
+def test_bad_requests_are_named(tmp_path):
+    (tmp_path / "text.pt2").write_text("no zip")
+    program = rushlight.export(nn.ReLU(), (torch.ones(1),))
+    for request, message in [
+        (lambda: rushlight.export(3), "not int"),
+        (lambda: rushlight.export(nn.ReLU(), torch.ones(1)), "args must be a tuple"),
+        (lambda: rushlight.export(tmp_path / "missing.pt2"), "cannot read .*missing.pt2"),
+        (lambda: rushlight.export(tmp_path / "text.pt2"), "text.pt2 is not a .pt2"),
+        (lambda: rushlight.export(nn.ReLU(), (torch.ones(1),), keep=["aten.gellu"]), "gellu"),
+        (lambda: program.to_mlir("llvm"), "unknown dialect 'llvm'"),
+        (lambda: program.compile("tpu"), "tpu"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            request()

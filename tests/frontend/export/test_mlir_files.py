@@ -1,0 +1,121 @@
+"""`save_mlir`, and whole models in each dialect."""
+
+import json
+
+import pytest
+import safetensors
+import torch
+import transformers
+from consumers import consumer, iree, validate_tosa
+from torch import nn
+from torch.export import Dim
+
+import rushlight
+
+BATCH, LENGTH = Dim("batch"), Dim("length", max=64)
+
+
+def saved(program, folder, dialect):
+    """The text, and the further arguments that it takes."""
+    program.save_mlir(folder / "model.mlir", dialect)
+    with safetensors.safe_open(folder / "model.safetensors", "np") as file:
+        names = json.loads(file.metadata()["arguments"])
+        return (folder / "model.mlir").read_text(), {name: file.get_tensor(name) for name in names}
+
+
+def test_state_comes_before_weights_which_keep_their_names(dialect, tmp_path):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second, self.unused = (nn.Linear(3, 3) for _ in range(3))
+            self.second.weight = self.first.weight
+            self.register_buffer("total", torch.ones(3))
+
+        def forward(self, x):
+            self.total += x
+            return self.second(self.first(self.total))
+
+    model, x = Model().requires_grad_(False), torch.randn(3)
+    text, held = saved(rushlight.export(model, (x,)), tmp_path, dialect)
+    assert list(held) == ["total", "first.weight", "first.bias", "second.bias"]
+    results = consumer(text, dialect)(x.numpy(), *held.values())
+    torch.testing.assert_close([*map(torch.tensor, results)], [model(x), model.total])
+
+
+def test_a_failed_save_leaves_the_old_files(tmp_path):
+    path, program = tmp_path / "a.mlir", rushlight.export(nn.Linear(2, 2), (torch.ones(2),))
+    path.write_text("old")
+    (tmp_path / "a.safetensors").mkdir()
+    for target in (path, tmp_path / "missing" / "a.mlir", tmp_path / "b.safetensors"):
+        with pytest.raises(rushlight.InputError, match=target.stem):
+            program.save_mlir(target, "linalg")
+    assert path.read_text() == "old" and len(list(tmp_path.iterdir())) == 2
+
+
+def encoder_calls():
+    for batch, length in [(2, 16), (1, 23)]:
+        mask = torch.arange(length) < torch.randint(1, length + 1, (batch, 1))
+        yield {"input_ids": torch.randint(1000, (batch, length)), "attention_mask": mask.long()}
+
+
+def load(kind, pretrained):
+    """A model, two calls of it, and the sizes that vary."""
+    small = {
+        "num_hidden_layers": 1,
+        "hidden_size": 32,
+        "num_attention_heads": 4,
+        "vocab_size": 1000,
+    }
+    auto, name, config = {
+        "minilm": (
+            "AutoModel",
+            "sentence-transformers/all-MiniLM-L6-v2",
+            transformers.BertConfig(intermediate_size=40, **small),
+        ),
+        "resnet": (
+            "AutoModelForImageClassification",
+            "microsoft/resnet-50",
+            transformers.ResNetConfig(embedding_size=8, hidden_sizes=[16, 32], depths=[1, 1]),
+        ),
+        "gpt2": ("AutoModelForCausalLM", "distilbert/distilgpt2", transformers.GPT2Config(**small)),
+    }[kind]
+    maker = getattr(transformers, auto)
+    model = (maker.from_pretrained(name) if pretrained else maker.from_config(config)).eval()
+    if kind == "minilm":
+        calls = list(encoder_calls())
+        return model, calls, {name: {0: BATCH, 1: LENGTH} for name in calls[0]}
+    if kind == "resnet":
+        side = 224 if pretrained else 32
+        calls = [{"pixel_values": torch.randn(n, 3, side, side)} for n in (2, 1)]
+        return model, calls, {"pixel_values": {0: BATCH}}
+    calls = [{"input_ids": torch.randint(1000, (1, n)), "use_cache": False} for n in (8, 13)]
+    return model, calls, {"input_ids": {1: LENGTH}, "use_cache": None}
+
+
+@pytest.mark.parametrize("kind", ["minilm", "resnet", "gpt2"])
+@pytest.mark.parametrize("pretrained", [False, pytest.param(True, marks=pytest.mark.pretrained)])
+@torch.no_grad()
+def test_models_match_eager_on_real_consumers(kind, pretrained, tmp_path):
+    model, calls, shapes = load(kind, pretrained)
+    program = rushlight.export(model, (), calls[0], dynamic_shapes=shapes)
+
+    def check(run, held, call):
+        arrays = [x.numpy() for x in call.values() if isinstance(x, torch.Tensor)]
+        ours, eager = torch.tensor(run(*arrays, *held)[0]), model(**call)[0]
+        assert ours.shape == eager.shape
+        assert (ours - eager).abs().max() <= 1e-4 * eager.abs().max()
+
+    for dialect in ("linalg", "stablehlo"):
+        text, held = saved(program, tmp_path, dialect)
+        assert len(text) < 2_000_000
+        run = consumer(text, dialect)
+        for call in calls:
+            check(run, held.values(), call)
+    text, _ = saved(program, tmp_path, "tosa")
+    assert len(text) < 2_000_000
+    validate_tosa(text)
+    text, held = saved(program.specialize(**calls[1]), tmp_path, "tosa")
+    validate_tosa(text)
+    check(iree(text, "tosa"), held.values(), calls[1])
+    if not pretrained:
+        check(consumer(program.specialize(**calls[1]).to_mlir("torch"), "torch"), [], calls[1])
