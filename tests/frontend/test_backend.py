@@ -302,3 +302,30 @@ def test_a_number_read_from_a_tensor_is_named():
 
     with pytest.raises(rushlight.UnsupportedError, match="depends on data"):
         Compiled(function)(torch.ones(3))
+
+
+def test_a_failed_call_leaves_no_half_done_work_in_an_input(target):
+    def function(x, table, ids):
+        draft = x.clone()
+        draft[0] = 7
+        picked = table[ids + draft[0].long()]
+        x.copy_(draft)
+        return picked
+
+    x = torch.zeros(40)
+    with pytest.raises(IndexError):
+        Compiled(function, target)(x, torch.ones(3), torch.tensor([1, 9]))
+    assert not x.any()
+
+
+def test_pythons_integers_at_their_edges(target):
+    def function(x, n, m):
+        return x + n % m, x + max(n * m, 1) % 7, x * (1 / (n * m)), torch.arange(x.shape[0]) + n < n
+
+    calls = [(torch.ones(8), -7, -3), (torch.ones(9), -5 * 10**9, -7 * 10**9)]
+    check(function, *calls, (torch.ones(8), 2**63 - 3, -2), target=target, atol=0, rtol=1e-6)
+    check(lambda x, n, m: x + n % m, calls[0], (torch.ones(4), -(2**63), -1), target=target)
+    compiled = Compiled(lambda x: x + 10 // (x.shape[0] - 4), target)
+    assert compiled(torch.zeros(6)).tolist() == [5] * 6
+    with pytest.raises(ZeroDivisionError):
+        compiled(torch.zeros(4))

@@ -17,6 +17,7 @@ from rushlight.frontend.tensors import strided_view
 from rushlight.frontend.trace import Meta, leaves, map_leaves
 from rushlight.ir.graph import Node
 from rushlight.ir.sizes import Expr, Size, Symbol, evaluate
+from rushlight.ir.sizes import symbols as symbols_of
 from rushlight.runtime.program import Runnable, may_overlap_itself
 
 Reader = Callable[[Sequence[Any]], Any]
@@ -85,6 +86,7 @@ class Caller:
         read = [symbol for symbol in {*needed, *program.symbols} if symbol not in given]
         readers = symbol_readers(examples)
         self._symbols = [*read, *given]
+        self._divisors = [x for x in symbols.divisors if symbols_of(x) <= {*self._symbols}]
         self._readers = [_reader_of(symbols.originals[symbol], readers, int) for symbol in read]
         self._scalars = {
             r: _reader_of(
@@ -103,6 +105,8 @@ class Caller:
 
     def _check(self, bound: dict[Symbol, int]) -> None:
         """PyTorch's guards miss some of what its kernels check, such as the size of an update."""
+        if any(evaluate(divisor, bound) == 0 for divisor in self._divisors):
+            raise ZeroDivisionError("integer division or modulo by zero")
         for margin, node in self._preconditions.items():
             if evaluate(margin, bound) < 0:
                 shapes = [

@@ -75,6 +75,8 @@ class Symbols:
         self.originals: dict[Symbol, Any] = {ours: s for s, ours in (declared or {}).items()}
         """Each symbol in sympy. A size that our algebra cannot express, such as `floor(1.15 * n)`,
         gets a symbol of its own, whose value the caller works out."""
+        self.divisors: set[Size] = set()
+        """Those that may be zero, which generated code would take for one."""
         self._sizes: dict[Any, Size] = dict(declared or {})
         self._numbers: dict[Expr, torch.SymInt] = {}
 
@@ -125,6 +127,9 @@ class Symbols:
             operands = [*map(self.convert, args)]
             if name not in ("Add", "Mul") and any(map(_may_wrap, operands)):
                 return None
+            divides = _INTEGER_FUNCTIONS[name] in (operator.floordiv, operator.mod)
+            if divides and not sizes.known_different(operands[1], 0):
+                self.divisors.add(operands[1])
             return functools.reduce(_INTEGER_FUNCTIONS[name], operands)
         if name in ("Pow", "PowByNatural") and args[1].is_Integer and args[1] >= 0:
             return sizes.product([self.convert(args[0])] * int(args[1]))
@@ -153,7 +158,10 @@ class Symbols:
 
     def _computed(self, expression: Any) -> Symbol:
         facts = {s: compat.symbol_facts(self.shape_env, s)[2] for s in expression.free_symbols}
-        hint = [] if None in facts.values() else [int(compat.evaluate(expression, facts))]
+        hint = []
+        if None not in facts.values():
+            values = {s: int(x) if s.is_integer else float(x) for s, x in facts.items()}
+            hint.append(int(compat.evaluate(expression, values)))
         low = 0 if compat.is_never_negative(self.shape_env, expression) else -math.inf
         symbol = Symbol(f"derived{len(self.originals)}", low, math.inf, *hint)
         self.originals[symbol] = expression
@@ -168,7 +176,12 @@ class Symbols:
                 return wrapped[expression]
             if expression.is_number:
                 return ops.as_value(float(expression), DType.f64)
-            if expression.is_integer:
+            wraps = (
+                name in ("Add", "Mul")
+                and expression.is_integer
+                and _may_wrap(self.convert(expression))
+            )
+            if expression.is_integer and not wraps:
                 return ops.as_value(self.convert(expression), DType.f64)
             operands = [build(arg) for arg in expression.args]
             if name in ("ToFloat", "Identity"):

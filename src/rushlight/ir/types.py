@@ -70,13 +70,19 @@ class DType(enum.Enum):
             return self.is_float and other.is_float and other.bytes < self.bytes
         return self.limits[0] <= other.limits[0] and other.limits[1] <= self.limits[1]
 
+    def reached_through(self, source: DType) -> DType:
+        """The integer type that a float is rounded to, before it wraps around to this one."""
+        if self is DType.u32 or (self is DType.u8 and source is DType.f64):
+            return DType.i64
+        return DType.i32 if self.bytes < 4 else self
+
     def cast(self, array: Array) -> Array:
         """Convert as PyTorch does: integers wrap, and the half types are reached through f32."""
         if array.dtype == self.numpy:
             return array
         with np.errstate(all="ignore"):
-            if self.kind in "iu" and self.bytes < 8 and array.dtype.kind not in "biu":
-                array = array.astype(np.int32 if self.bytes < 4 or self.kind == "i" else np.int64)
+            if self.kind in "iu" and array.dtype.kind not in "biuO":
+                array = array.astype(self.reached_through(DType.of(array)).numpy)
             return array.astype(self.compute.numpy, copy=False).astype(self.numpy, copy=False)
 
     def round(self, number: Number) -> Number:

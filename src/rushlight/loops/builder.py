@@ -114,6 +114,8 @@ class NestBuilder:
     ) -> None:
         """Combine `element` over `inner`."""
         if not inner:
+            if combiner == "add" and element.dtype.is_float:  # A sum is never negative zero.
+                element = Apply(element.dtype, "add", (element, Literal(element.dtype, 0.0)))
             return self.write(axes, write, element)
         axes, inner = in_memory_order(axes, write.offset), _widest_order(inner, element)
         rows, steps = sizes.hint(count(axes)), sizes.hint(inner[0].extent)

@@ -101,7 +101,8 @@ def applied(dtype: DType, function: str, *arguments: Expression) -> Expression:
                 return Index(dtype, a * b)
         case "lt" | "le", [int() | sizes.Expr() as a, int() | sizes.Expr() as b]:
             decided = undecided([b - a - (function == "lt")])
-            if not decided:
+            # With an integer that the user passes, a sum may have wrapped around.
+            if not decided and all(symbol.low >= 0 for x in (a, b) for symbol in sizes.symbols(x)):
                 return Literal(dtype, decided is not None)
     match function, arguments:
         case "select", (Literal(value=condition), if_true, if_false):

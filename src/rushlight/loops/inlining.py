@@ -12,6 +12,8 @@ from rushlight.ir.pointwise import FUNCTIONS, Convert, Map, Pointwise
 _MANY = 2
 _LONGEST_CHAIN = 32
 """Bounds the depth of an expression. Fusion joins the pieces again."""
+_MOST_RESHAPES = 4
+"""Each may multiply the size of an index by the rank."""
 _MOST_FREE_STEPS = 12
 _MOST_INLINE_PIECES = 3
 
@@ -36,6 +38,14 @@ def _computes(node: Node) -> bool:
     """Whether evaluating it again costs more than index arithmetic."""
     choosing = p.Gather | p.Concat | p.UpdateSlice
     return isinstance(node.op, Pointwise | SearchSorted | choosing)
+
+
+def _regroups(node: Node) -> bool:
+    """Whether it is a reshape that does more than add or drop axes of size 1."""
+    if not isinstance(node.op, p.Reshape):
+        return False
+    before, after = ([n for n in x.shape if n != 1] for x in node.operands + node.results)
+    return before != after
 
 
 def _repeats(node: Node, position: int) -> bool:
@@ -83,17 +93,20 @@ def stored_values(graph: Graph) -> set[Value]:
     free = _free(graph)
     evaluations = Counter(graph.outputs)
     depth: Counter[Value] = Counter()
+    reshapes: Counter[Value] = Counter()
     stored: set[Value] = set()
     for node in reversed(graph.nodes):
-        times, below = 1, 0
+        times, below, regroupings = 1, 0, 0
         if can_inline(node):
             (value,) = node.results
             shared = evaluations[value] > 1 and _computes(node) and value not in free
-            if shared or depth[value] >= _LONGEST_CHAIN:
+            if shared or depth[value] >= _LONGEST_CHAIN or reshapes[value] >= _MOST_RESHAPES:
                 stored.add(value)
             else:
                 times, below = min(evaluations[value], _MANY), depth[value] + 1
+                regroupings = reshapes[value] + _regroups(node)
         for position, operand in enumerate(node.operands):
             evaluations[operand] += _MANY if _repeats(node, position) else times
             depth[operand] = max(depth[operand], below)
+            reshapes[operand] = max(reshapes[operand], regroupings)
     return stored

@@ -7,7 +7,7 @@ from rushlight.ir import ops, sizes
 from rushlight.ir import primitives as p
 from rushlight.ir.composites import Attention
 from rushlight.ir.effects import Check, Extern
-from rushlight.ir.graph import Graph, Layout, Node, Value
+from rushlight.ir.graph import Graph, Layout, Node, Value, reachable
 from rushlight.ir.sizes import Axis, Shape
 from rushlight.ir.types import Array, DType
 from rushlight.loops import contractions
@@ -45,7 +45,11 @@ def lower(graph: Graph, layout: Layout) -> LoopProgram:
     stored, used = stored_values(graph), {x for node in graph.nodes for x in node.operands}
     used.update(graph.outputs)
 
-    for node in graph.nodes:
+    order = graph.nodes
+    if layout.mutated:  # With all that can fail out of the way, inputs can be updated in place.
+        early = set(reachable(graph.effects, stop=lambda _: False))
+        order = tuple(sorted(order, key=lambda node: node not in early))
+    for node in order:
         nests.source = node.source
         if isinstance(node.op, p.Constant):
             if node.op.array.ndim > 0:
@@ -66,7 +70,9 @@ def lower(graph: Graph, layout: Layout) -> LoopProgram:
     _write_back(nests, [(value, inputs[k]) for value, k in updates])
 
     steps = tuple(step if isinstance(step, HostStep) else _kernel(step) for step in nests.steps)
-    return LoopProgram(graph.symbols, (*inputs, *(buffer for _, buffer in fresh)), constants, steps)
+    return LoopProgram(
+        graph.symbols, (*inputs, *(buffer for _, buffer in fresh)), len(inputs), constants, steps
+    )
 
 
 def _kernel(nest: Nest) -> Kernel:

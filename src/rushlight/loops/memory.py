@@ -37,6 +37,7 @@ def _share_across_copies(
 ) -> dict[Buffer, Buffer]:
     """For each temporary, the buffer whose memory it uses. The owners' `uses` grow to match."""
     owner = {buffer: buffer for buffer in temporaries}
+    inputs = program.arguments[: program.input_count]
     copies = {time: copy for time, step in enumerate(program.steps) if (copy := plain_copy(step))}
     for time, (source, target) in copies.items():
         root = owner.get(source)
@@ -54,7 +55,10 @@ def _share_across_copies(
         starts_as_target = start in copies and copies[start][0] is target
         read_early = any(start + starts_as_target <= use < time for use in uses[target])
         later = (program.steps[use] for use in uses[target] if time < use <= end)
-        if not read_early and not any(target in step.written for step in later):
+        may_fail = target in inputs and any(
+            isinstance(step, HostStep) for step in program.steps[start + 1 : time]
+        )
+        if not read_early and not may_fail and not any(target in step.written for step in later):
             for buffer in [b for b in owner if owner[b] is root]:
                 owner[buffer] = target
     return owner

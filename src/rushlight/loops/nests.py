@@ -215,6 +215,7 @@ class LoopProgram:
     symbols: tuple[Symbol, ...]
     arguments: tuple[Buffer, ...]
     """The inputs, then the fresh outputs."""
+    input_count: int
     constants: dict[Buffer, Array]
     steps: tuple[Kernel | HostStep, ...]
     memory: Memory = Memory()

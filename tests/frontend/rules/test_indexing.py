@@ -211,3 +211,14 @@ def test_repeats_of_a_known_total(target):
 
     good, *bad = [(torch.tensor(n),) for n in ([2, 0, 4], [2, 1, 4], [7, -1, 0])]
     check_raises(function, good, bad, target)
+
+
+def test_long_scattered_sums_of_half_types_do_not_stick(target):
+    def function(x, index, source):
+        return x.index_add(0, index, source)
+
+    def call(count):
+        ones = torch.ones(count, 32).bfloat16()
+        return torch.zeros(2, 32).bfloat16(), torch.zeros(count).long(), ones
+
+    check(function, call(5000), call(700), target=target)

@@ -189,3 +189,12 @@ def test_rank_0_and_empty(target):
         return [result + 1 for result in results]
 
     check_static(function, (torch.tensor(0.5), torch.empty(0, 3)), target)
+
+
+def test_a_long_chain_of_reshapes_and_permutations(target):
+    def function(x):
+        for _ in range(12):
+            x = x.permute(2, 1, 0).reshape(5, 6, 7)
+        return x
+
+    check(function, (torch.randn(5, 6, 7),), target=target, dynamic=False)

@@ -160,3 +160,10 @@ def test_rank_0_and_empty(target):
         )
 
     check_static(function, (torch.tensor(0.5), torch.empty(0, 3)), target)
+
+
+def test_a_sum_of_one_negative_zero_is_positive():
+    def function(x):
+        return 1 / (x[:1] * -0.0).sum(0)
+
+    check(function, (torch.rand(3, 4),), (torch.rand(5, 9),), target="cpu")

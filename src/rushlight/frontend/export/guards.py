@@ -89,7 +89,9 @@ def contract_of(
     for text in (*map(compat.python_text, conditions), *compat.exported_guards(program)):
         if not re.search(r"\.(stride|storage_offset)\(", text):
             guards.setdefault(formulas.margin(text), plain(text))
-    for size in recorder.unsqueezed:
+    for size in sorted(known.divisors, key=str):
+        guards.setdefault(nonzero(size), f"{size} != 0, which it divides by")
+    for size in sorted(recorder.unsqueezed, key=str):
         guards.setdefault(nonzero(size - 1), f"{size} != 1, which a squeeze would drop")
     for margin, node in graph.preconditions().items():
         guards.setdefault(

@@ -15,20 +15,8 @@ from torch.overrides import TorchFunctionMode
 from rushlight.errors import InputError
 from rushlight.frontend import compat
 
-_LAYOUT_DEPENDENT = frozenset(
-    [
-        "as_strided",
-        "contiguous",
-        "flatten",
-        "is_contiguous",
-        "ravel",
-        "reshape",
-        "reshape_as",
-        "stride",
-        "to",
-    ]
-)
-"""The calls that make a view or a copy, or give an answer, according to a tensor's strides."""
+_LAYOUT_DEPENDENT = ("as_strided", "contiguous", "flatten", "ravel", "reshape", "reshape_as", "to")
+"""The calls that make a view or a copy according to a tensor's strides."""
 
 
 @dataclass(frozen=True)

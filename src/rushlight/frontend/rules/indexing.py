@@ -118,6 +118,9 @@ def _combined(
     """A scatter with one of PyTorch's named reductions, or with none."""
     if reduction is None:
         return ops.scatter(x, axes, indices, updates)
+    if x.dtype.compute is not x.dtype:  # A running total in a half type would soon stick.
+        wide = _combined(ops.widen(x), axes, indices, ops.widen(updates), reduction, include_self)
+        return ops.convert(wide, x.dtype)
     combiner = _COMBINERS[reduction]
     if x.dtype is DType.bool:
         combiner = "or" if combiner in ("add", "max") else "and"

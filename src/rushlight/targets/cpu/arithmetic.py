@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from rushlight.ir.types import DType
 from rushlight.targets.cpu import maths
-from rushlight.targets.cpu.llvm import F16, F32, F64, I1, I8, I16, I32, I64, Register, Type
+from rushlight.targets.cpu.llvm import F16, F32, F64, I1, I8, I16, I32, Register, Type
 
 _INTRINSICS = {"abs": "fabs", "round": "roundeven"} | {
     name: name for name in ("floor", "ceil", "trunc", "sqrt")
@@ -70,8 +70,8 @@ def convert(x: Register, source: DType, target: DType) -> Register:
             x.cast(resize if source.is_float else "sitofp" if signed else "uitofp", type), target
         )
     if source.is_float:
-        # Out of range, the hardware's answer is eager's too; LLVM's would be poison.
-        wide = I32 if target.bytes < 4 or target is DType.i32 else I64
+        # Out of range, eager's answer depends on the processor. Any will do but LLVM's poison.
+        wide = register_type(target.reached_through(source))
         whole = x.cast("fptoui" if target is DType.u64 else "fptosi", wide)
         x = x.builder.pure(whole.type, f"freeze {whole}", whole)
     return x.cast("trunc" if type.bits < x.type.bits else "sext" if signed else "zext", type)

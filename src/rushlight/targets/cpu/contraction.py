@@ -65,7 +65,7 @@ class _Blocking:
         batch = tuple(axis for axis in nest.axes if axis is not nest.row and axis not in columns)
         unit = 1 if rest else panel
         units = sizes.ceil_divide(first.extent, unit)
-        most_units = max(_MOST_COLUMNS // max(sizes.hint(count(rest)) * unit, 1), 1)
+        most_units = sizes.maximum(_MOST_COLUMNS // sizes.maximum(count(rest) * unit, 1), 1)
         column_blocks = sizes.ceil_divide(units, most_units)
 
         # Threads that share columns each pack them, and those that share rows each read them.
@@ -79,7 +79,7 @@ class _Blocking:
         row_blocks = wanted * sizes.ceil_divide(rows, wanted * _MOST_ROWS)
 
         most_columns = unit * count(rest)
-        most_columns *= min(units, most_units) if isinstance(units, int) else most_units
+        most_columns *= sizes.minimum(units, most_units) if isinstance(units, int) else most_units
         typical = max(min(sizes.hint(most_columns), sizes.hint(count(columns))), panel)
         depth = min(machine.l2_bytes // 2 // (typical * dtype.bytes), _MOST_DEPTH)
         step = max(depth // max(sizes.hint(count(nest.inner[1:])), 1), 1)

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator
 
 from rushlight.ir import sizes
 from rushlight.ir.sizes import Axis, FloorDiv, Max, Min, Operation, Size, Symbol
+from rushlight.ir.types import DType
+from rushlight.targets.cpu import arithmetic
 from rushlight.targets.cpu.llvm import I32, I64, Builder, Register
 
 THREADS = Symbol("threads", 1, 1 << 16, 8)
@@ -100,7 +102,9 @@ class Indices:
         dividing = isinstance(size, FloorDiv)
         if sizes.bounds(size.left)[0] >= 0 and sizes.bounds(size.right)[0] >= 0:
             return b.binary("udiv" if dividing else "urem", left, right)
-        quotient, remainder = b.binary("sdiv", left, right), b.binary("srem", left, right)
+        quotient, remainder = (
+            arithmetic.apply(f, DType.i64, [left, right]) for f in ("div", "rem")
+        )
         behind = remainder.differs(0) & ((remainder ^ right) < 0)
         if dividing:
             return b.select(behind, quotient - 1, quotient)

@@ -65,8 +65,8 @@ def long_axes(shape: Shape) -> list[int]:
 
 def conversion_steps(source: DType, target: DType) -> list[DType]:
     """The dtypes that a conversion goes through in PyTorch, the last being the target."""
-    if source.is_float and target.kind in "iu" and target.bytes < 8 and target is not DType.i32:
-        return [DType.i64 if target is DType.u32 else DType.i32, target]
+    if source.is_float and target.kind in "iu" and target.reached_through(source) is not target:
+        return [target.reached_through(source), target]
     halves = [dtype for dtype in (source, target) if dtype.compute is not dtype]
     return [DType.f32, target] if halves and DType.f32 not in (source, target) else [target]
 
