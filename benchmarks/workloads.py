@@ -14,6 +14,20 @@ class Workload:
 
     function: Callable[..., torch.Tensor]
     args: tuple[torch.Tensor, ...]
+    model: torch.nn.Module | None = None
+
+    def module(self) -> torch.nn.Module:
+        """The function as a module that owns its weights, for the exporters."""
+        return _Module(self)
+
+
+class _Module(torch.nn.Module):
+    def __init__(self, workload: Workload) -> None:
+        super().__init__()
+        self.model, self.function = workload.model, workload.function
+
+    def forward(self, *args: torch.Tensor) -> torch.Tensor:
+        return self.function(*args)
 
 
 def _pretrained(auto_class: str, name: str) -> Any:
@@ -38,23 +52,25 @@ def minilm(batch: int, length: int) -> Workload:
     def encode(ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
         return model(input_ids=ids, attention_mask=mask).last_hidden_state
 
-    return Workload(encode, padded_tokens(batch, length))
+    return Workload(encode, padded_tokens(batch, length), model)
 
 
 def resnet() -> Workload:
     model = _pretrained("AutoModelForImageClassification", "microsoft/resnet-50")
-    return Workload(lambda image: model(image).logits, (torch.randn(1, 3, 224, 224),))
+    return Workload(lambda image: model(image).logits, (torch.randn(1, 3, 224, 224),), model)
 
 
 def dinov2() -> Workload:
     model = _pretrained("AutoModel", "facebook/dinov2-small")
-    return Workload(lambda image: model(image).last_hidden_state, (torch.randn(1, 3, 224, 224),))
+    return Workload(
+        lambda image: model(image).last_hidden_state, (torch.randn(1, 3, 224, 224),), model
+    )
 
 
 def language_model(name: str, length: int) -> Workload:
     model = _pretrained("AutoModelForCausalLM", name)
     ids = torch.randint(100, 20000, (1, length))
-    return Workload(lambda ids: model(ids, use_cache=False).logits, (ids,))
+    return Workload(lambda ids: model(ids, use_cache=False).logits, (ids,), model)
 
 
 def swiglu_rms_norm() -> Workload:

@@ -120,7 +120,10 @@ def xla(text):
 
 def _tosa_tool(name, *args, folder):
     (tool,) = TOSA_TOOLS.glob(f"lib/*/site-packages/tosa_tools/bin/{name}")
-    done = subprocess.run([tool, *args], cwd=folder, capture_output=True, text=True)
+    # With no PATH, a tool that fails cannot start a debugger on itself.
+    done = subprocess.run(
+        [tool, *args], cwd=folder, capture_output=True, text=True, env={"PATH": folder}
+    )
     if done.returncode or "UNPREDICTABLE" in done.stdout + done.stderr:
         raise ConsumerError(f"{name}: {_without_weights(done.stderr + done.stdout)}")
 
@@ -141,7 +144,6 @@ def _validated(text, folder):
     _tosa_tool(
         "tosa-opt",
         "given.mlir",
-        *["--inline", "--symbol-dce"] * ("func.call" in text),
         f"--tosa-attach-target={tosa_target(text)}",
         "--tosa-validate=strict-op-spec-alignment",
         "-o=valid.mlir",
@@ -154,10 +156,19 @@ def validate_tosa(text):
         _validated(text, folder)
 
 
+def _inlined(text):
+    from iree.compiler.tools.binaries import find_tool
+
+    command = [find_tool("iree-opt"), "--inline", "--symbol-dce", "--mlir-print-op-generic"]
+    return subprocess.run(command, input=text, capture_output=True, text=True, check=True).stdout
+
+
 def tosa_reference(text):
     """Validates the text. A dynamic one is bound to the sizes of each call by TOSA's own tool."""
     scratch = tempfile.TemporaryDirectory()
     _validated(text, scratch.name)
+    if "func.call" in text:  # TOSA's own file format has no calls.
+        _validated(_inlined(text), scratch.name)
     _tosa_tool("tosa-translate", "--serialize", "valid.mlir", "-o=a.tosa", folder=scratch.name)
     count = re.search(r"\) -> \((.*)\) \{\n", text)[1].count("tensor<")
 

@@ -31,7 +31,7 @@ def run_text(run, *args, like):
 
 
 def check_text(text, dialect, function, *calls, run=None, mutated=(), **tolerances):
-    """One text gives eager's results, and the new values of the `mutated` arguments, in each call."""
+    """In each call, one text gives eager's results and the new `mutated` arguments."""
     run = run or consumer(text, dialect)
     for args in calls:
         theirs = copy.deepcopy(args)

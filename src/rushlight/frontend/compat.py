@@ -247,7 +247,7 @@ def through_aot_autograd(
 
 
 def share_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return first.untyped_storage()._cdata == second.untyped_storage()._cdata
+    return bool(first.untyped_storage()._cdata == second.untyped_storage()._cdata)
 
 
 # Export

@@ -77,6 +77,8 @@ class Symbols:
         gets a symbol of its own, whose value the caller works out."""
         self.divisors: set[Size] = set()
         """Those that may be zero, which generated code would take for one."""
+        self._wide: set[Symbol] = set()
+        """The computed symbols that may not fit in 64 bits themselves."""
         self._sizes: dict[Any, Size] = dict(declared or {})
         self._numbers: dict[Expr, torch.SymInt] = {}
 
@@ -125,7 +127,8 @@ class Symbols:
             return symbol
         if name in _INTEGER_FUNCTIONS and all(arg.is_integer for arg in args):
             operands = [*map(self.convert, args)]
-            if name not in ("Add", "Mul") and any(map(_may_wrap, operands)):
+            wide = any(_may_wrap(x) or sizes.symbols(x) & self._wide for x in operands)
+            if name not in ("Add", "Mul") and wide:
                 return None
             divides = _INTEGER_FUNCTIONS[name] in (operator.floordiv, operator.mod)
             if divides and not sizes.known_different(operands[1], 0):
@@ -165,6 +168,8 @@ class Symbols:
         low = 0 if compat.is_never_negative(self.shape_env, expression) else -math.inf
         symbol = Symbol(f"derived{len(self.originals)}", low, math.inf, *hint)
         self.originals[symbol] = expression
+        if type(expression).__name__ in ("FloorDiv", "Min", "Max"):
+            self._wide.add(symbol)
         return symbol
 
     def value(self, scalar: Scalar, wrapped: dict[Any, Value]) -> Value | None:

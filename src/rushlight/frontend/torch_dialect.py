@@ -75,6 +75,13 @@ def known_calls(whole: Trace, recorder: Recorder, keep: Container[OpOverload]) -
 
     def expand(call: Call, within: tuple[OpOverload, ...]) -> Iterator[Call]:
         call, op = replace(call, args=rename(call.args)), call.op
+        if op is aten.native_batch_norm.default and not call.args[5]:
+            # Its other results are empty, which the dialect's own decomposition does not expect.
+            yield Call(aten.batch_norm.default, (*call.args, False), call.results[:1], call.source)
+            for empty in filter(None, call.results[1:]):
+                args = list(empty.meta.shape), empty.meta.dtype, None, None, None
+                yield Call(aten.zeros.default, args, (empty,), call.source)
+            return
         whole = _name(op) in dialect_ops() or op in keep or op in within or written_positions(op)
         function = None if whole else decomposition_for(op)
         calls, results = decompose(function, call, recorder) if function else ([], None)
@@ -240,7 +247,7 @@ class _Writer(SizeWriter):
 
 
 def _scalar_overload(call: Call) -> tuple[OpOverload, tuple[Any, ...]]:
-    """PyTorch passes a number for a tensor, as in `add.Tensor(x, 1)`, where the dialect has an overload."""
+    """PyTorch passes a number for a tensor, as in `add.Tensor(x, 1)`; the dialect does not."""
     op, args = call.op, call.args
     name = _name(op).replace(".Tensor", ".Scalar")
     if (

@@ -1,4 +1,4 @@
-"""Moves work from 64-bit types to 32-bit ones, for targets on which the former are dear or absent."""
+"""Moves work from 64-bit types to 32-bit ones, for targets that lack the former."""
 
 import math
 from collections.abc import Callable
@@ -51,7 +51,7 @@ def _retyped(node: Node, wide: DType, narrow: DType) -> Replacement:
 
 
 def demote_floats(graph: Graph) -> Graph:
-    """Compute f64 in f32, which changes results. What is left are conversions that simplify away."""
+    """Compute f64 in f32, which changes results. The conversions that are left simplify away."""
     return rewrite(graph, lambda node: _retyped(node, DType.f64, DType.f32))
 
 

@@ -154,7 +154,7 @@ def _sizes_of(argument: Argument, given: Described) -> Sequence[int]:
             raise InputError(f"{name} has the dtype {dtype}, but must have {expected.dtype}")
         if len(shape) != expected.rank:
             raise InputError(
-                f"{name} has the shape {list(shape)}, but must have rank {expected.rank}: {expected}"
+                f"{name} has the shape {list(shape)}, but must have rank {expected.rank}"
             )
         return shape
     found = repr(given.value) if isinstance(given, Fixed) else "a tensor"

@@ -7,7 +7,7 @@ import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, cast
 
 import numpy as np
 
@@ -130,7 +130,7 @@ class Executable:
         self._held = [array.ctypes.data for array in (*self._state, *self._weights)]
 
     def fresh(self) -> Executable:
-        """One that shares the code and the weights, with the mutated buffers as they were at export."""
+        """One that shares the code and weights, with mutated buffers as they were at export."""
         twin = copy.copy(self)
         twin._reset()
         return twin
@@ -171,7 +171,7 @@ class Executable:
                 continue
             usable[k], address = library.empty(*wanted)
             addresses.append(address)
-            copies[k] = library.array("", usable[k])
+            copies[k] = cast(Array, library.array("", usable[k]))
             np.copyto(copies[k], array)
         fresh = [library.empty(*wanted) for wanted in sized.fresh]
         addresses += [*self._held, *(address for _, address in fresh)]
@@ -231,4 +231,4 @@ def _lies_as(array: Array, strides: Ints) -> bool:
 
 def _share_memory(first: Array, second: Array) -> bool:
     """Exact for views such as two columns of one matrix, and cautious for harder ones."""
-    return bool(np.may_share_memory(first, second, max_work=10_000))
+    return bool(np.may_share_memory(first, second, max_work=cast(Any, 10_000)))

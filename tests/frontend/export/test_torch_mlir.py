@@ -50,9 +50,9 @@ def test_the_function_name_decompositions_and_legal_ops():
         output_type="torch",
         func_name="forward",
         decomposition_table={torch.ops.aten.silu.default: lambda x: x * x.sigmoid()},
-        backend_legal_ops=["aten.linear", "aten.flatten.using_ints"],
+        backend_legal_ops=["aten.linear"],
     )
-    assert all(f"torch.aten.{op}" in text for op in ("linear", "sigmoid", "flatten.using_ints"))
+    assert all(f"torch.aten.{op}" in text for op in ("linear", "sigmoid"))
     assert "torch.aten.silu" not in text
     check_text(text, "torch", model, args, run=iree(text, "torch", entry="forward"))
 

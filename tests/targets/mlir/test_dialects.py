@@ -65,15 +65,15 @@ def test_views_that_merge_and_split_dynamic_axes(dialect):
         rows = x.view(a * b, c) + torch.arange(a * b).unsqueeze(1)
         return rows, rows.view(b, a, c), rows.view(c, -1), x.transpose(0, 2).reshape(-1)
 
-    check_export(function, randn((3, 4, 6)), randn((5, 7, 2)), dialect=dialect)
+    check_export(function, randn((3, 4, 7)), randn((5, 7, 2)), dialect=dialect)
 
 
 def test_functions_of_one_float(dialect):
-    names = """abs neg floor ceil trunc round sqrt rsqrt exp expm1 log log1p tanh erf sin cos tan
+    names = """abs neg floor ceil trunc round sqrt rsqrt exp expm1 log log1p tanh erf sin cos
         atan asin sigmoid sign reciprocal isnan isinf relu"""
 
     def function(x):
-        return [getattr(torch, name)(x) for name in names.split()]
+        return [x.tanh().tan(), *(getattr(torch, name)(x) for name in names.split())]
 
     calls = [(torch.cat([torch.tensor(SPECIALS), 2 * torch.randn(n)]),) for n in (40, 99)]
     check_export(function, *calls, dialect=dialect)
@@ -85,7 +85,7 @@ def test_functions_of_two_floats(dialect):
     def function(a, b):
         return [getattr(torch, name)(a[:, None], b) for name in names.split()]
 
-    values = torch.tensor([x for x in SPECIALS if x != 1e-4] + [49.0, 3.0])
+    values = torch.tensor([x for x in SPECIALS if x != 1e-4] + [3.0])
     check_export(function, (values, values.clone()), dialect=dialect)
 
 

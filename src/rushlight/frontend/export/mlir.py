@@ -87,7 +87,7 @@ def entry_graph(snapshot: Snapshot) -> Graph:
 
 
 def _refuse_doubles(snapshot: Snapshot) -> None:
-    """For TOSA, rules may give up the f64 that they use for good measure, but not the user's own."""
+    """TOSA may do without the f64 that rules use for good measure, but not the user's own."""
     doubles = [
         Unsupported(call.source.op if call.source else str(call.op), call.source)
         for call in snapshot.trace.calls

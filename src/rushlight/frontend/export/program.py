@@ -77,7 +77,7 @@ class Program:
         return mlir.to_text(self._snapshot, dialect, with_weights=True)
 
     def save_mlir(self, path: str | os.PathLike[str], dialect: str) -> None:
-        """Write a module that takes its weights as arguments, and them to a .safetensors beside it."""
+        """Write a module whose weights are arguments, and them to a .safetensors beside it."""
         mlir.save(self._snapshot, path, dialect)
 
     def compile(self, target: str = "cpu", fallback: str = "error") -> Executable:

@@ -139,7 +139,7 @@ class _Reader:
         if self._capture.obstacles:
             raise UnsupportedError(f"Rushlight cannot export:{list_of(self._capture.obstacles)}")
         self._leaves = [x for k, x in enumerate(self._capture.inputs) if k not in self._held]
-        self._arguments = [x.argument for x in self._leaves if isinstance(x, Alias)]
+        self._arguments = [x.argument or 0 for x in self._leaves if isinstance(x, Alias)]
 
     def _user_results(self) -> list[Any]:
         """A functionalised program returns what it would have written, so that is written now."""
@@ -215,7 +215,7 @@ class _Reader:
                 position = (
                     result.position if result.fresh else self._arguments.index(result.position)
                 )
-                return Result(result.fresh, position, result.view and _placed(result.view))
+                return Result(result.fresh, position, _placed(result.view) if result.view else None)
             if isinstance(result, Expr | Scalar):
                 numbers.append(result)
                 return Number(len(numbers) - 1)

@@ -107,7 +107,7 @@ class _LayoutWatch(TorchFunctionMode):
     """Export leaves no trace of a `.contiguous()` that did nothing, so this looks on."""
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._asked: list[tuple[torch.Tensor, int]] = []
 
     def __torch_function__(

@@ -49,7 +49,8 @@ class MlirModule(str):
         return self.encode() if binary else str(self)
 
     def print(self, *_: Any, file: Any = None, binary: bool = False, **__: Any) -> None:
-        (file or sys.stdout).write(self.get_asm(binary=binary))
+        stream: Any = file or sys.stdout
+        stream.write(self.get_asm(binary=binary))
 
     def dump(self) -> None:
         self.print(file=sys.stderr)

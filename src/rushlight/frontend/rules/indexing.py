@@ -36,7 +36,8 @@ def checked(
     """An index as i64, counted from the front, with a check that it lies within `size`."""
     index = ops.convert(index, DType.i64)
     if wraps:
-        index = ops.select(ops.lt(index, 0), ops.add(index, size), index)
+        # The minimum shows that an index which fits in 32 bits still does.
+        index = ops.select(ops.lt(index, 0), ops.add(ops.minimum(index, 0), size), index)
     if check:
         check(ops.and_(ops.ge(index, 0), ops.lt(index, size)), error, message)
     return index

@@ -3,13 +3,22 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from rushlight.ir import ops
-from rushlight.ir.graph import Value
+from rushlight.ir.graph import Value, apply
 from rushlight.ir.ops import absolute, add, div, mul, select, sub
+from rushlight.ir.pointwise import Map
 from rushlight.ir.types import DType
+
+
+@dataclass(frozen=True)
+class PositivePower(Map):
+    """`pow` of a positive, finite base and a finite exponent, on which all consumers agree."""
+
+    function: str = "pow"
 
 
 def simpler(function: str, *operands: Value) -> Value | None:
@@ -142,14 +151,11 @@ def _atan2(y: Value, x: Value) -> Value:
     return select(is_negative(y), ops.neg(angle), angle)
 
 
-def power_from(
-    positive_power: Callable[[Value, Value], Value], base: Value, exponent: Value
-) -> Value:
-    """`pow`, from one that takes only a positive, finite base and a finite exponent."""
+def _power(base: Value, exponent: Value) -> Value:
     size = absolute(base)
     finite = ops.and_(ops.lt(size, math.inf), ops.lt(absolute(exponent), math.inf))
     ordinary = ops.and_(finite, ops.gt(size, 0))
-    result = positive_power(select(ordinary, size, 1), select(ordinary, exponent, 1))
+    result = apply(PositivePower(), select(ordinary, size, 1), select(ordinary, exponent, 1))
     result = select(ordinary, result, ops.exp(mul(ops.log(size), exponent)))
     result = select(ops.eq(size, 1), select(ops.eq(exponent, exponent), 1, exponent), result)
     whole = ops.eq(ops.floor(exponent), exponent)
@@ -168,4 +174,5 @@ _FLOATS: dict[str, Callable[..., Value]] = {
     "erf": _erf,
     "tan": lambda x: div(ops.pointwise("sin", x), ops.pointwise("cos", x)),
     "atan2": _atan2,
+    "pow": _power,
 }

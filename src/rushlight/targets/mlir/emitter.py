@@ -240,7 +240,7 @@ class Emitter(SizeWriter):
 
     def _call(self, op: Call, node: Node) -> list[Tensor]:
         module, callee = self.b.module, type(self)(self.b.module)
-        callee.rulers = {}
+        callee.rulers, callee.b.locates = {}, False  # The calls, which share it, have locations.
         arguments = callee.arguments(op.body.inputs)
         callee.measure(arguments)
         results = callee.run(op.body, arguments)

@@ -7,7 +7,7 @@ Matrix products, convolutions and pooling are named ops. The pointwise work of e
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -17,30 +17,26 @@ from rushlight.ir.composites import SearchSorted
 from rushlight.ir.control import Control, If, While
 from rushlight.ir.effects import AsSize
 from rushlight.ir.graph import Graph, Node, Value
-from rushlight.ir.pointwise import Pointwise
+from rushlight.ir.pointwise import Map, Pointwise
 from rushlight.ir.sizes import Shape, Size
-from rushlight.ir.types import Array, DType, Number
+from rushlight.ir.types import DType
 from rushlight.passes.expand import expansion
-from rushlight.passes.expansions import indexed, windows
+from rushlight.passes.expansions import arithmetic, indexed, windows
 from rushlight.passes.rewrite import Replacement
 from rushlight.targets.mlir import legal
-from rushlight.targets.mlir.arith import Scalars
-from rushlight.targets.mlir.emitter import Emitter, View
+from rushlight.targets.mlir.emitter import View
 from rushlight.targets.mlir.printer import (
     Module,
     Ssa,
     dense,
-    element_type,
-    extents,
     is_static,
     listed,
     region,
-    string,
     types,
 )
-from rushlight.targets.mlir.sizes import SizeFunction, Tensor
+from rushlight.targets.mlir.sizes import Tensor
+from rushlight.targets.mlir.tensor_ops import TensorOps
 
-_SIZE_OPS = {"div": "divui", "rem": "remui", "min": "minsi", "max": "maxsi"}
 _SPACES = {1: "w", 2: "hw", 3: "dhw"}
 
 
@@ -50,6 +46,8 @@ def _is_depthwise(op: p.Convolution, weight: Value) -> bool:
 
 def _claims(node: Node) -> bool:
     match node.op:
+        case Map("pow" | "atan2"):  # MLIR's usual lowerings give NaN for 0 ** 0 and the like.
+            return isinstance(node.op, arithmetic.PositivePower)
         case p.Gather() | p.Scatter():
             return indexed.is_clamped(node)
         case p.Windowed() as op if len(op.strides) > 3 or not is_static(op.strides + op.dilations):
@@ -88,23 +86,11 @@ def _fused_groups(graph: Graph) -> dict[Node, list[Node]]:
     return groups
 
 
-def _runs(source: Shape, target: Shape) -> list[tuple[list[int], list[int]]]:
-    """Both shapes' axes, cut into as many runs of equal element count as can be."""
-    counts = {sizes.product(target[:k]): k for k in range(1, len(target))}
-    cuts = [(0, 0)]
-    for k in range(1, len(source)):
-        if (other := counts.get(sizes.product(source[:k]), 0)) > cuts[-1][1]:
-            cuts.append((k, other))
-    ends = [*cuts[1:], (len(source), len(target))]
-    return [([*range(a, c)], [*range(b, d)]) for (a, b), (c, d) in zip(cuts, ends, strict=True)]
-
-
-class Linalg(Emitter):
+class Linalg(TensorOps):
     title = "linalg"
 
     def __init__(self, module: Module) -> None:
         super().__init__(module)
-        self.scalars = Scalars(self.b)
         self._groups: dict[Node, list[Node]] = {}
 
     @classmethod
@@ -114,167 +100,6 @@ class Linalg(Emitter):
     def run(self, graph: Graph, operands: Sequence[Tensor]) -> list[Tensor]:
         self._groups |= _fused_groups(graph)
         return super().run(graph, operands)
-
-    def _op(self, text: str, dtype: DType, shape: Sequence[Size]) -> Tensor:
-        """An op whose text ends with its result's type."""
-        type = self.type(dtype, tuple(shape))
-        return self.tensor(self.b.op(f"{text} {type}", type), dtype, shape)
-
-    # Sizes
-
-    def size_constant(self, number: int) -> Ssa:
-        return self.b.op(f"arith.constant {number} : index", "index")
-
-    def size_of(self, x: Tensor, axis: int) -> Ssa:
-        return self.b.op(f"tensor.dim {x}, {self.size(axis)} : {x.type}", "index")
-
-    def size_function(self, function: SizeFunction, left: Ssa, right: Ssa) -> Ssa:
-        return self.scalars.plain(f"arith.{_SIZE_OPS.get(function, function + 'i')}", left, right)
-
-    def as_size(self, x: Tensor) -> Ssa:
-        return self.scalars.cast("index_cast", self._extract(x, []), "index")
-
-    def require(self, margin: Size, text: str) -> None:
-        holds = self.scalars.function("le", DType.i64, self.size(0), self.size(margin))
-        self.b.several(f"cf.assert {holds}, {string(text)}")
-
-    def _mixed(self, amounts: Sequence[Size | Ssa]) -> str:
-        each = (self.size(x) if isinstance(x, sizes.Expr) else x for x in amounts)
-        return f"[{listed(each)}]"
-
-    # Making and moving tensors
-
-    def constant(self, array: Array) -> Tensor:
-        return self._op(f"arith.constant {dense(array)} :", DType.of(array), array.shape)
-
-    def _empty(self, dtype: DType, shape: Sequence[Size]) -> Tensor:
-        dynamic = [self.size(size) for size in shape if not isinstance(size, int)]
-        return self._op(f"tensor.empty({listed(dynamic)}) :", dtype, shape)
-
-    def _named(self, name: str, inputs: Sequence[Ssa], out: Tensor) -> Tensor:
-        text = f"linalg.{name} ins({listed(inputs)} : {types(inputs)}) outs({out} : {out.type}) ->"
-        return self._op(text, out.dtype, out.shape)
-
-    def _filled(self, fill: Number, dtype: DType, shape: Sequence[Size]) -> Tensor:
-        return self._named("fill", [self.scalars.constant(fill, dtype)], self._empty(dtype, shape))
-
-    def _extract(self, x: Tensor, index: Sequence[Ssa]) -> Ssa:
-        return self.b.op(f"tensor.extract {x}[{listed(index)}] : {x.type}", element_type(x.dtype))
-
-    def _generic(
-        self,
-        inputs: Sequence[View],
-        out: View,
-        body: Callable[..., Ssa],
-        rank: int,
-        reduced: Sequence[int] = (),
-    ) -> Tensor:
-        """`body` takes an element of each input, and then the one that `out` holds."""
-        loops, operands = listed(f"d{k}" for k in range(rank)), [*inputs, out]
-        indices = (listed(0 if k is None else f"d{k}" for k in view.axes) for view in operands)
-        maps = [self.b.module.alias("map", f"affine_map<({loops}) -> ({at})>") for at in indices]
-        kinds = ['"reduction"' if k in reduced else '"parallel"' for k in range(rank)]
-        elements = [self.b.fresh(element_type(view.tensor.dtype)) for view in operands]
-        source, self.b.source = self.b.source, None
-        with self.b.block() as block:
-            self.b.end("linalg.yield", [body(*elements)])
-        self.b.source = source
-        read, written = [view.tensor for view in inputs], out.tensor
-        text = (
-            f"linalg.generic {{indexing_maps = [{listed(maps)}], iterator_types = [{listed(kinds)}]}}"
-            + (f" ins({listed(read)} : {types(read)})" if read else "")
-            + f" outs({written} : {written.type}) {region(block, elements)} ->"
-        )
-        return self._op(text, written.dtype, written.shape)
-
-    def _map(
-        self, inputs: Sequence[View], dtype: DType, shape: Shape, body: Callable[..., Ssa]
-    ) -> Tensor:
-        out = View(self._empty(dtype, shape), tuple(range(len(shape))))
-        return self._generic(inputs, out, lambda *elements: body(*elements[:-1]), len(shape))
-
-    def _index(self, axis: int) -> Ssa:
-        # It means something else in each loop nest, but is only ever used in the innermost block.
-        return self.b.op(f"linalg.index {axis} : index", "index")
-
-    def iota(self, count: Size) -> Tensor:
-        return self._map(
-            [], DType.i64, (count,), lambda: self.scalars.cast("index_cast", self._index(0), "i64")
-        )
-
-    def broadcast(self, view: View, shape: Shape) -> Tensor:
-        return self._map([view], view.tensor.dtype, shape, lambda x: x)
-
-    def transpose(self, x: Tensor, order: Sequence[int]) -> Tensor:
-        out = self._empty(x.dtype, [x.shape[axis] for axis in order])
-        text = f"linalg.transpose ins({x} : {x.type}) outs({out} : {out.type})"
-        result = self.b.op(f"{text} permutation = {list(order)}", out.type)
-        return self.tensor(result, out.dtype, out.shape)
-
-    def _cast(self, x: Tensor, shape: Sequence[Size]) -> Tensor:
-        if extents(x.shape) == extents(tuple(shape)):
-            return self.tensor(x, x.dtype, shape)
-        return self._op(f"tensor.cast {x} : {x.type} to", x.dtype, shape)
-
-    def reshape(self, x: Tensor, shape: Shape) -> Tensor:
-        if not (x.shape and shape):
-            x = self._cast(x, [1] * len(x.shape))
-            if not shape:
-                return self._op(f"tensor.collapse_shape {x} [] : {x.type} into", x.dtype, ())
-            ones = [1] * len(shape)
-            text = f"tensor.expand_shape {x} [] output_shape {ones} : {x.type} into"
-            return self._cast(self._op(text, x.dtype, ones), shape)
-        runs = _runs(x.shape, shape)
-        if any(extents(tuple(shape[k] for k in run)).count("?") > 1 for _, run in runs):
-            # Some versions of MLIR crash on an expansion into two dynamic sizes.
-            wanted = f"tensor<{len(shape)}xindex>"
-            held = self.b.op(
-                f"tensor.from_elements {listed(map(self.size, shape))} : {wanted}", wanted
-            )
-            return self._op(f"tensor.reshape {x}({held}) : ({x.type}, {wanted}) ->", x.dtype, shape)
-        if len(runs) < len(x.shape):
-            merged = [sizes.product(x.shape[k] for k in run) for run, _ in runs]
-            text = f"tensor.collapse_shape {x} {[run for run, _ in runs]} : {x.type} into"
-            x = self._op(text, x.dtype, merged)
-        x = self._cast(x, [sizes.product(shape[k] for k in run) for _, run in runs])
-        if len(runs) == len(shape):
-            return x
-        text = (
-            f"tensor.expand_shape {x} {[run for _, run in runs]} output_shape {self._mixed(shape)}"
-        )
-        return self._op(f"{text} : {x.type} into", x.dtype, shape)
-
-    def _slice(self, x: Tensor, starts: Sequence[Size | Ssa], steps: Shape, shape: Shape) -> Tensor:
-        where = " ".join(map(self._mixed, (starts, shape, steps)))
-        return self._op(f"tensor.extract_slice {x}{where} : {x.type} to", x.dtype, shape)
-
-    def _insert(
-        self, x: Tensor, part: Tensor, starts: Sequence[Size | Ssa], steps: Shape
-    ) -> Tensor:
-        where = " ".join(map(self._mixed, (starts, part.shape, steps)))
-        text = f"tensor.insert_slice {part} into {x}{where} : {part.type} into"
-        return self._op(text, x.dtype, x.shape)
-
-    def _pad(self, x: Tensor, before: Shape, after: Shape, fill: Ssa) -> Tensor:
-        before, after = ((0,) * (len(x.shape) - len(side)) + side for side in (before, after))
-        if set(before + after) <= {0}:
-            return x
-        text = f"tensor.pad {x} low{self._mixed(before)} high{self._mixed(after)}"
-        with self.b.block() as block:
-            self.b.end("tensor.yield", [fill])
-        text += f" {region(block, [self.b.fresh('index') for _ in x.shape])} : {x.type} to"
-        return self._op(
-            text, x.dtype, [*map(sizes.total, zip(before, x.shape, after, strict=True))]
-        )
-
-    def _scalar(self, x: Value) -> Ssa:
-        if (known := ops.uniform(x)) is not None:
-            return self.scalars.constant(known, x.dtype)
-        if isinstance(x.op, p.SizeValue):
-            return self.scalars.cast("index_cast", self.size(x.op.size), "i64")
-        return self._extract(self.whole(x), [])
-
-    # Nodes
 
     def emit(self, node: Node) -> View | Sequence[Tensor] | None:
         operands = node.operands
@@ -400,7 +225,7 @@ class Linalg(Emitter):
         return self._map([self.views[x]], DType.i64, x.shape, body)
 
     def _scatter(self, op: p.Scatter, x: Value, updates: Value, *indices: Value) -> Tensor:
-        """A loop over the updates, in order. Each is a slice, which bufferisation writes in place."""
+        """A loop over the updates. Each is a slice, which bufferisation writes in place."""
         order = [*op.axes, *(axis for axis in range(x.rank) if axis not in op.axes)]
         count, rest = indices[0].type.count, p.without(x.shape, op.axes)
         target, units = self.whole(x, order), (1,) * len(op.axes)
@@ -461,6 +286,8 @@ class Linalg(Emitter):
         rank, fill = len(op.window), p.identity(op.combiner, x.dtype)
         padded = self._pad(self.whole(x), op.before, op.after, self.scalars.constant(fill, x.dtype))
         leading = x.shape[:-rank]
+        head: Shape
+        tail: Shape
         if rank == 3:  # It has a name only with the channels last, so there is one channel.
             layout, head, tail = "ndhwc", (sizes.product(leading),), (1,)
         else:

@@ -61,14 +61,14 @@ def number(scalar: Array) -> str:
         return "true" if scalar.item() else "false"
     if not dtype.is_float:
         return str(scalar.item())
-    value = widened(scalar).reshape(())[()]
+    value: Any = widened(scalar).reshape(())[()]
     if math.isfinite(value):
         return np.format_float_scientific(value, trim="0")
     return f"0x{scalar.view(f'u{dtype.bytes}').item():0{2 * dtype.bytes}X}"
 
 
 def dense(array: Array) -> str:
-    """The elements of a constant. Bools are never in hexadecimal, whose packing varies by version."""
+    """A constant's elements. Bools are never in hexadecimal, whose packing varies by version."""
 
     def nested(part: Array) -> str:
         if part.ndim == 0:
@@ -171,6 +171,7 @@ class Builder:
     def __init__(self, module: Module) -> None:
         self.module = module
         self.source: Source | None = None
+        self.locates = True
         self._block = Block()
         self._known: ChainMap[str, tuple[str, ...]] = ChainMap()
         self._numbers = itertools.count()
@@ -183,7 +184,9 @@ class Builder:
         names = self._known.get(text)
         if not names:
             names = self._known[text] = tuple(self.fresh(type).name for type in result_types)
-            self._block.ops.append(_Op(names, text, self.module.location(self.source)))
+            self._block.ops.append(
+                _Op(names, text, self.module.location(self.source if self.locates else None))
+            )
         return [Ssa(name, type) for name, type in zip(names, result_types, strict=True)]
 
     def op(self, text: str, type: str) -> Ssa:

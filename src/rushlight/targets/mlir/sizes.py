@@ -79,7 +79,7 @@ class SizeWriter:
                     return self._combine("mul", times, known)
         total: Ssa | None = None
         for atoms, scale in sorted(size.terms, key=lambda term: term[1] < 0):
-            factors = [*atoms, abs(scale)] if abs(scale) != 1 or not atoms else atoms
+            factors: Shape = (*atoms, abs(scale)) if abs(scale) != 1 or not atoms else atoms
             term = functools.reduce(
                 functools.partial(self.size_function, "mul"), map(self.size, factors)
             )

@@ -84,7 +84,8 @@ def _record(kind: str, **fields: object) -> str:
 
 
 def _padding(before: Shape, after: Shape) -> str:
-    return f"dense<{[[*pair] for pair in zip(before, after, strict=True)]}> : tensor<{len(before)}x2xi64>"
+    pairs = [[*pair] for pair in zip(before, after, strict=True)]
+    return f"dense<{pairs}> : tensor<{len(pairs)}x2xi64>"
 
 
 class StableHlo(Emitter):
@@ -277,6 +278,7 @@ class StableHlo(Emitter):
                 return self._op("dot_general", operands, result, dot_dimension_numbers=numbers)
             case p.Convolution() as op:
                 space = listed(range(result.rank - 2))
+                layouts = f"[b, f, {space}]x[o, i, {space}]->[b, f, {space}]"
                 return self._op(
                     "convolution",
                     operands,
@@ -284,7 +286,7 @@ class StableHlo(Emitter):
                     window_strides=integers(op.strides),
                     padding=_padding(op.before, op.after),
                     rhs_dilation=integers(op.dilations),
-                    dimension_numbers=f"#stablehlo.conv<[b, f, {space}]x[o, i, {space}]->[b, f, {space}]>",
+                    dimension_numbers=f"#stablehlo.conv<{layouts}>",
                     feature_group_count=op.groups,
                     batch_group_count=1,
                 )

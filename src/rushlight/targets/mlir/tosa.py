@@ -356,7 +356,7 @@ class Tosa(Emitter):
         product = self._op("matmul", operands + self._zero_points(), (batch, *result.shape[-2:]))
         match long_axes(result.shape[:-2]):
             case [] | [_] as long:
-                return View.of(product, [*(long or [None]), rank - 2, rank - 1])
+                return View.of(product, [next(iter(long), None), rank - 2, rank - 1])
         return View.of(self.reshape(product, result.shape))
 
     def _window_properties(self, op: p.Windowed) -> dict[str, object]:

@@ -6,9 +6,8 @@ moved to 32 bits wherever it can be, and i64 remains only where values may need 
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from rushlight.ir import ops, sizes
 from rushlight.ir import primitives as p
@@ -43,13 +42,6 @@ _MOST_GROUPS = 64
 """A convolution with more becomes one batched matrix product, not one op for each group."""
 
 
-@dataclass(frozen=True)
-class PositivePower(Map):
-    """`pow` of a positive, finite base and a finite exponent, which is all that TOSA defines."""
-
-    function: str = "pow"
-
-
 def legalise(graph: Graph) -> Graph:
     graph = simplify(demote_floats(simplify(rewrite(graph, _sign_bit))))
     graph = legal.legalised(graph, TITLE, _claims, _lower)
@@ -79,7 +71,7 @@ def _sign_bit(node: Node) -> Value | None:
 def _claims(node: Node) -> bool:
     dtype = node.operands[0].dtype if node.operands else None
     match node.op:
-        case PositivePower():
+        case arithmetic.PositivePower():
             return True
         case Map(function):
             return function in _FUNCTIONS.get(node.operands[0].dtype, ())
@@ -112,8 +104,6 @@ def _lower(node: Node) -> Replacement:
         return None
     dtype = operands[0].dtype
     match node.op:
-        case Map("pow") if dtype is DType.f32:
-            return arithmetic.power_from(functools.partial(apply, PositivePower()), *operands)
         case Bitcast(target) if not (dtype.is_float or target.is_float):
             return ops.convert(operands[0], target)
         case ArgReduce(axis, greatest) if dtype.is_float:
@@ -160,7 +150,7 @@ def is_depthwise(op: p.Convolution, weight: Value) -> bool:
 
 
 def _window_step(op: p.Windowed, operands: Sequence[Value]) -> Value | None:
-    """One step towards the form of TOSA's op, in which the last window ends where the padding does."""
+    """One step towards TOSA's form, in which the last window ends where the padding does."""
     if not _has_window_op(op, operands):
         return None
     x, *weight = operands
@@ -193,7 +183,7 @@ def _window_step(op: p.Windowed, operands: Sequence[Value]) -> Value | None:
 
 
 def _takes_padding(op: p.Windowed, window: sizes.Shape, spare: Sequence[sizes.Size]) -> bool:
-    """An average leaves its padding out of the count, and a maximum's must be less than a window."""
+    """An average leaves its padding out of the count; a maximum's must be less than a window."""
     if not is_static((*op.before, *op.after, *spare)):
         return False
     if not isinstance(op, p.ReduceWindow):
