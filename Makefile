@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-pretrained fuzz bench bench-export
+.PHONY: demo test test-pretrained conformance fuzz bench bench-export
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -16,6 +16,9 @@ test: .venv/installed-dev .venv/tosa/installed
 
 test-pretrained: .venv/installed-dev .venv/tosa/installed
 	$(BIN)/pytest -q -m pretrained
+
+conformance: .venv/installed-dev .venv/tosa/installed
+	PYTHONPATH=tests $(BIN)/python -m conformance $(ARGS)
 
 fuzz: .venv/installed-dev
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto tests/targets/cpu/test_random_graphs.py --graphs 5000

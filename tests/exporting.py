@@ -20,10 +20,10 @@ def export_dynamic(function, args, **settings):
     return rushlight.export(function, args, dynamic_shapes=shapes, **settings)
 
 
-def run_text(run, *args, like):
+def run_text(run, *args, like, cut=False):
     """A consumer's results as tensors with the dtypes of `like`, which MLIR may spell signless."""
     arrays = [to_array(torch.as_tensor(x)) for x in tree_leaves(args)]
-    results = [to_tensor(x.copy()) for x in run(*arrays)]
+    results = [to_tensor(x.copy()) for x in run(*arrays)[: len(like) if cut else None]]
     return [
         x.view(y.dtype) if not y.is_floating_point() and x.itemsize == y.itemsize else x
         for x, y in zip(results, like, strict=True)

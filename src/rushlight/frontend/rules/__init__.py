@@ -2,19 +2,29 @@
 
 from rushlight.frontend.rules import (  # noqa: F401
     activations,
+    bags,
+    bessel,
     contraction,
     convolution,
+    distances,
     elementary,
     factories,
+    gamma,
+    histograms,
     indexing,
     losses,
     movement,
     normalisation,
+    orthogonal,
     padding,
     pointwise,
     pooling,
+    quantisation,
+    recurrent,
     reductions,
     resampling,
+    sampling,
+    special,
 )
 from rushlight.frontend.rules.registry import RULES
 

@@ -1,0 +1,1 @@
+"""PyTorch's own OpInfo and ModuleInfo databases, against eager, on every target."""

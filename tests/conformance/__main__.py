@@ -1,0 +1,124 @@
+"""Sweeps PyTorch's OpInfo and ModuleInfo entries, and fails on whatever differs from the ledger.
+
+Each case has a process of its own. Results are kept as they come, so a sweep can be resumed.
+"""
+
+import argparse
+import fnmatch
+import itertools
+import json
+import logging
+import multiprocessing
+import os
+import sys
+import time
+from multiprocessing.connection import wait
+from pathlib import Path
+
+import torch
+
+from conformance import entries, ledger, targets
+from conformance.cases import Case, Outcome, run_case
+
+SWEEPS = [
+    *itertools.product(["cpu"], ["static", "dynamic"], ["float32"]),
+    *itertools.product(["cpu"], ["static"], ["float64", "bfloat16", "int64", "uint8", "bool"]),
+    ("reference", "static", "float32"),
+    ("linalg", "dynamic", "float32"),
+    ("stablehlo", "dynamic", "float32"),
+    ("tosa", "static", "float32"),
+]
+
+
+def _child(connection, case, options):
+    connection.send(run_case(case, options.samples, options.verbose))
+
+
+def outcomes(cases, options):
+    """Yields each case with its outcome, as it ends."""
+    context, pending, running = multiprocessing.get_context("fork"), cases[::-1], {}
+    while pending or running:
+        while pending and len(running) < options.jobs:
+            case, (ours, theirs) = pending.pop(), context.Pipe()
+            process = context.Process(target=_child, args=(theirs, case, options))
+            process.start()
+            theirs.close()
+            running[ours] = case, process, time.monotonic() + options.timeout
+        ready = wait(running, timeout=1)
+        for connection, (case, process, deadline) in list(running.items()):
+            if connection in ready or time.monotonic() > deadline:
+                try:
+                    outcome = connection.recv() if connection in ready else None
+                except EOFError:
+                    process.join()
+                    outcome = Outcome("crash", f"the process ended with status {process.exitcode}")
+                process.kill()
+                process.join()
+                del running[connection]
+                yield case, outcome or Outcome("crash", "it took too long")
+
+
+def chosen_cases(options):
+    given = options.target, options.sizes, options.dtype
+    sweeps = SWEEPS
+    for k, wanted in enumerate(given):
+        sweeps = [sweep for sweep in sweeps if not wanted or sweep[k] in wanted]
+    if all(given):
+        sweeps = itertools.product(*given)
+    return [
+        Case(*sweep, name)
+        for sweep in sweeps
+        for name in entries.names(getattr(torch, sweep[2]))
+        if any(fnmatch.fnmatchcase(name, pattern) for pattern in options.entries or ["*"])
+    ]
+
+
+def warm_up(cases):
+    """What the children would each have to import, or set up."""
+    torch.set_num_threads(1)
+    logging.disable(logging.CRITICAL)
+    run_case(Case("cpu", "dynamic", "float32", "add"), 1)
+    if any(case.target in targets.DIALECTS for case in cases):
+        import iree.runtime  # noqa: F401
+        import jax  # noqa: F401
+
+        run_case(Case("tosa", "static", "float32", "add"), 1)
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="conformance", description=__doc__)
+    parser.add_argument("entries", nargs="*", help="names or patterns: sort, 'nn.*', 'module.*'")
+    parser.add_argument("--target", nargs="+", choices=targets.NATIVE + targets.DIALECTS)
+    parser.add_argument("--sizes", nargs="+", choices=["static", "dynamic"])
+    parser.add_argument("--dtype", nargs="+")
+    parser.add_argument("--samples", type=int, help="at most this many of each entry's")
+    parser.add_argument("--resume", action="store_true", help="skip the cases that have results")
+    parser.add_argument("--results", type=Path, default=ledger.ROOT / "build" / "conformance.jsonl")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count())
+    parser.add_argument("--timeout", type=float, default=3600, help="seconds for one case")
+    parser.add_argument("--verbose", action="store_true", help="show every sample that fails")
+    parser.add_argument("--write-ledger", action="store_true", help="from the results so far")
+    parser.add_argument("--write-table", action="store_true", help="likewise, in docs/coverage.md")
+    options = parser.parse_args()
+    results = ledger.read_results(options.results)
+    if options.write_ledger or options.write_table:
+        return (ledger.write_ledger if options.write_ledger else ledger.write_table)(results)
+    if not (cases := chosen_cases(options)):
+        parser.error("no entry matches")
+    known, due = ledger.read_ledger(), [x for x in cases if not (options.resume and x in results)]
+    warm_up(due)
+    options.results.parent.mkdir(parents=True, exist_ok=True)
+    for done, (case, outcome) in enumerate(outcomes(due, options), 1):
+        results[case] = outcome
+        with options.results.open("a") as log:
+            print(json.dumps([*case, *outcome]), file=log)
+        if outcome.kind != (wanted := ledger.expected_kind(known, case)):
+            news = f"{outcome.kind}, not {wanted}: {outcome.reason}"
+            print(f"[{done}/{len(due)}] {' '.join(case)}: {news}", flush=True)
+    print(ledger.table({case: results[case] for case in cases}))
+    if surprises := sum(results[x].kind != ledger.expected_kind(known, x) for x in cases):
+        sys.exit(f"{surprises} cases differ from the ledger")
+
+
+if __name__ == "__main__":
+    main()
