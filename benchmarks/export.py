@@ -37,6 +37,8 @@ RACED = ("minilm-1x16", "minilm-8x128", "resnet-50")
 def exported(name: str, dynamic: bool) -> tuple[torch.export.ExportedProgram, float]:
     workload = workloads.load(name)
     args = workload.args
+    for module in workload.model.modules():  # torch-mlir fails on a buffer that is not persistent.
+        module._non_persistent_buffers_set.clear()
     if dynamic and name == "resnet-50":  # Export would fix a batch of one.
         args = (args[0].repeat(2, 1, 1, 1),)
     start = time.perf_counter()

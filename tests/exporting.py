@@ -24,6 +24,10 @@ def run_text(run, *args, like, cut=False):
     """A consumer's results as tensors with the dtypes of `like`, which MLIR may spell signless."""
     arrays = [to_array(torch.as_tensor(x)) for x in tree_leaves(args)]
     results = [to_tensor(x.copy()) for x in run(*arrays)[: len(like) if cut else None]]
+    results = [
+        torch.view_as_complex(x) if y.is_complex() else x
+        for x, y in zip(results, like, strict=True)
+    ]
     return [
         x.view(y.dtype) if not y.is_floating_point() and x.itemsize == y.itemsize else x
         for x, y in zip(results, like, strict=True)

@@ -1,7 +1,10 @@
 """A compilation's stages, in order, from the Graph on."""
 
+import functools
+
 from rushlight.dump import Dump
 from rushlight.errors import UnsupportedError
+from rushlight.ir.control import Call
 from rushlight.ir.graph import Graph, Layout
 from rushlight.ir.verify import verify
 from rushlight.loops.contractions import claims
@@ -11,8 +14,10 @@ from rushlight.loops.memory import plan_memory
 from rushlight.loops.tile import tile
 from rushlight.passes.expand import expand
 from rushlight.passes.simplify import simplify
+from rushlight.passes.split import is_barrier
 from rushlight.runtime.native import NativeProgram
 from rushlight.runtime.program import Runnable
+from rushlight.staging import compile_in_stages
 from rushlight.targets.cpu.assemble import assemble
 from rushlight.targets.cpu.entry import generate
 from rushlight.targets.cpu.machine import host
@@ -22,6 +27,11 @@ from rushlight.targets.reference import ReferenceProgram
 def compile_graph(graph: Graph, layout: Layout, target: str, dump: Dump) -> Runnable:
     graph = dump.stage("graph", verify(graph))
     graph = dump.stage("simplify", verify(simplify(graph)))
+    if any(map(is_barrier, graph.walk())):
+        graph = expand(graph, lambda node: not isinstance(node.op, Call))
+        return compile_in_stages(
+            graph, layout, functools.partial(compile_graph, target=target, dump=dump)
+        )
     if target == "reference":
         return ReferenceProgram(graph, layout)
     if target != "cpu":

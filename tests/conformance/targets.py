@@ -79,6 +79,7 @@ def dialect(functions, target, dynamic, cases):
     text = program.to_mlir(target)
     consume, snapshot = consumers.consumer(text, target), program._snapshot
     further = [torch.tensor(x.array) for x in snapshot.state]
+    further[:0] = [torch.tensor(1)] * snapshot.draws
 
     def admits(cases):
         try:

@@ -1,10 +1,11 @@
+import mmap
 import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
-from graphs import compile_for_cpu, graph_of, tensor
+from graphs import compile_for_cpu, graph_of, row_major, run, tensor
 
 from rushlight.ir import ops
 from rushlight.ir.graph import apply
@@ -66,3 +67,15 @@ def test_an_arena_that_cannot_be_had_raises(cube):
     with pytest.raises(MemoryError):
         program.run([4], [memory.ctypes.data, memory[4:].ctypes.data], 1)
     assert cube(20)
+
+
+def test_code_links_when_the_address_space_is_in_fragments():
+    x, reserved = tensor(40), []
+    graph = graph_of([x], [ops.exp(x)])
+    for _ in range(40):
+        hole = mmap.mmap(-1, mmap.PAGESIZE)
+        reserved.append(mmap.mmap(-1, 3 << 30, flags=mmap.MAP_PRIVATE, prot=0))
+        hole.close()
+        reserved.append(compile_for_cpu(graph))
+    (ones,) = run(reserved[-1], graph, row_major(graph), {}, [np.zeros(40, np.float32)])
+    assert ones.tolist() == [1] * 40

@@ -16,6 +16,7 @@ import torch
 from rushlight.frontend.compat import OpOverload
 from rushlight.frontend.recorder import Recipe, Slot, Step
 from rushlight.frontend.spellings import pure_twin
+from rushlight.frontend.symbols import Scalar
 from rushlight.frontend.trace import (
     Call,
     CannotTraceError,
@@ -36,6 +37,10 @@ aten = torch.ops.aten
 _SAME = (aten.alias, aten.detach, aten.lift_fresh)
 _RESHAPES = (aten.view, aten._reshape_alias, aten.squeeze, aten.unsqueeze)
 _PERMUTATIONS = (aten.t, aten.transpose, aten.permute)
+_CASTS = {
+    aten.view_as_real.default: aten.view_as_complex.default,
+    aten.view_as_complex.default: aten.view_as_real.default,
+}
 _SCATTERS = {
     aten.slice.Tensor: aten.slice_scatter.default,
     aten.select.int: aten.select_scatter.default,
@@ -66,6 +71,8 @@ class Alias:
     views: tuple[View, ...] = ()
     argument: int | None = None
     """The tensor argument that this is, or is a view of. Its offset counts from there."""
+    is_number: bool = False
+    """Whether it holds a Python number that is to be returned."""
 
     @property
     def meta(self) -> Meta:
@@ -116,7 +123,7 @@ class Functionaliser:
         results = [meta and Tensor(meta) for meta in metas]
         updates = [Tensor(target.meta) for target in written]
         read = map_leaves(lambda x: self.read(x) if isinstance(x, Alias) else x, args)
-        self.calls.append(Call(op, read, (*results, *updates), self.source))
+        self.calls.append(Call(op, read, (*results, *updates), self.source, step.number))
         for target, update in zip(written, updates, strict=True):
             self.write(target, update)
         return [Alias(Storage(result)) if result else None for result in results]
@@ -166,6 +173,24 @@ class Functionaliser:
     def read(self, x: Alias) -> Tensor:
         return self._stages(x.storage.value, x.views)[-1]
 
+    def as_tensor(self, x: Any) -> Alias:
+        """A number as a tensor of rank 0; a tensor as it is."""
+        if isinstance(x, Alias):
+            return x
+        example = x.number if isinstance(x, Scalar) else x
+        is_float, is_bool = (
+            isinstance(example, kinds) for kinds in (float | torch.SymFloat, bool | torch.SymBool)
+        )
+        dtype = torch.float64 if is_float else torch.bool if is_bool else torch.int64
+        return Alias(Storage(self._emit(aten.scalar_tensor.default, Meta(dtype, (), ()), x, dtype)))
+
+    def item(self, x: Alias, number: Any) -> Any:
+        """Read a tensor's one element as this size or scalar."""
+        self.calls.append(
+            Call(aten._local_scalar_dense.default, (self.read(x),), (), self.source, number)
+        )
+        return number
+
     def copy(self, x: Alias) -> Alias:
         """The tensor's present value, in a dense storage of its own."""
         meta = x.meta
@@ -199,6 +224,8 @@ class Functionaliser:
             return self._emit(_SCATTERS[view.op], meta, parent, value, *view.args)
         if view.op is aten.view.dtype:
             return self._emit(view.op, meta, value, meta.dtype)
+        if view.op in _CASTS:
+            return self._emit(_CASTS[view.op], meta, value)
         if packet in _RESHAPES:
             return self._emit(aten.view.default, meta, value, list(meta.shape))
         args = [ops.inverse(view.args[0])] if packet is aten.permute else view.args
@@ -214,7 +241,7 @@ class Functionaliser:
         shaped = Meta.contiguous(torch.int64, meta.shape)
         positions = self._emit(aten.view.default, shaped, positions, list(meta.shape))
         for view in views:
-            if view.op is not aten.view.dtype:
+            if view.op is not aten.view.dtype and view.op not in _CASTS:
                 seen = replace(view.meta, dtype=torch.int64)
                 positions = self._emit(view.op, seen, positions, *view.args)
             elif view.meta.dtype.itemsize != meta.dtype.itemsize:
@@ -226,7 +253,7 @@ class Functionaliser:
 
 
 def _has_inverse(view: View) -> bool:
-    return view.op in _SCATTERS or view.op.overloadpacket in (*_RESHAPES, *_PERMUTATIONS)
+    return view.op in (*_SCATTERS, *_CASTS) or view.op.overloadpacket in _RESHAPES + _PERMUTATIONS
 
 
 def strided_view(meta: Meta, source: Source | None = None) -> View:

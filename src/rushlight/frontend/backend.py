@@ -113,9 +113,10 @@ class _Compilation:
         graph, externs = import_trace(
             trace, signature.layout, self._recorder, capture.wrapped_floats
         )
-        if capture.obstacles or not overlaps:
-            self._options.report([*capture.obstacles, *externs], bool(capture.obstacles))
-        if capture.obstacles:
+        blocked = bool(capture.obstacles) or any(x.whole_graph for x in externs)
+        if blocked or not overlaps:
+            self._options.report([*capture.obstacles, *externs], blocked)
+        if blocked:
             return None
         program = pipeline.compile_graph(graph, signature.layout, self._options.target, self._dump)
         given = [symbol for overlap in overlaps for symbol in overlap.symbols]

@@ -13,12 +13,14 @@ from rushlight.errors import InputError, InternalError
 from rushlight.frontend import compat
 from rushlight.frontend.signature import Returned, Signature
 from rushlight.frontend.symbols import Scalar, Symbols
-from rushlight.frontend.tensors import strided_view
+from rushlight.frontend.tensors import draw_seed, strided_view
 from rushlight.frontend.trace import Meta, leaves, map_leaves
+from rushlight.ir.effects import SEED
 from rushlight.ir.graph import Node
 from rushlight.ir.sizes import Expr, Size, Symbol, evaluate
 from rushlight.ir.sizes import symbols as symbols_of
-from rushlight.runtime.program import Runnable, may_overlap_itself
+from rushlight.runtime.program import Runnable, check_preconditions, may_overlap_itself
+from rushlight.runtime.staged import StagedProgram
 
 Reader = Callable[[Sequence[Any]], Any]
 Ints = tuple[int, ...]
@@ -83,7 +85,10 @@ class Caller:
         self._conformed = functools.lru_cache(maxsize=256)(self._input_layouts)
         sizes = [*results, *(s for m in metas for s in (*m.shape, *m.strides, m.offset))]
         needed = {s for size in sizes if isinstance(size, Expr) for s in size.symbols}
-        read = [symbol for symbol in {*needed, *program.symbols} if symbol not in given]
+        self._staged = program if isinstance(program, StagedProgram) else None
+        self._seed_place = program.symbols.index(SEED) if SEED in program.symbols else None
+        late = self._staged.late if self._staged else []
+        read = list({*needed, *program.symbols} - {*given, *late, SEED})
         readers = symbol_readers(examples)
         self._symbols = [*read, *given]
         self._divisors = [x for x in symbols.divisors if symbols_of(x) <= {*self._symbols}]
@@ -97,33 +102,46 @@ class Caller:
         }
         self._bind = functools.lru_cache(maxsize=256)(self._work_out)
         # The commonest case needs no walk over the results.
-        plain = [(r.fresh, r.position, r.view) if isinstance(r, Returned) else r for r in results]
+        plain = [
+            (r.fresh, r.position, r.view or r.as_number) if isinstance(r, Returned) else r
+            for r in results
+        ]
         self._returns_fresh = isinstance(signature.results, tuple | list) and (
             len(plain) == len(signature.results)
-            and plain == [(True, k, None) for k in range(len(signature.fresh))]
+            and plain == [(True, k, False) for k in range(len(signature.fresh))]
         )
 
-    def _check(self, bound: dict[Symbol, int]) -> None:
-        """PyTorch's guards miss some of what its kernels check, such as the size of an update."""
+    def _work_out(self, *values: int) -> tuple[dict[Symbol, int], list[int], list[Any]]:
+        """All that depends on the arguments' sizes alone."""
+        bound = dict(zip(self._symbols, values, strict=True))
         if any(evaluate(divisor, bound) == 0 for divisor in self._divisors):
             raise ZeroDivisionError("integer division or modulo by zero")
-        for margin, node in self._preconditions.items():
-            if evaluate(margin, bound) < 0:
-                shapes = [
-                    [evaluate(size, bound) for size in x.shape]
-                    for x in node.operands + node.results
-                ]
-                where = f" at {node.source}" if node.source else ""
-                raise InputError(
-                    f"the sizes {' and '.join(map(str, shapes))} do not fit together{where}"
-                )
+        check_preconditions(self._preconditions, bound)
+        sizes = [bound[symbol] for symbol in self._program.symbols if symbol is not SEED]
+        return bound, sizes, [] if self._staged else self._allocations(bound)
 
-    def _work_out(self, *values: int) -> tuple[dict[Symbol, int], list[int], list[Any]]:
-        """All that depends on the sizes alone."""
-        bound = dict(zip(self._symbols, values, strict=True))
-        self._check(bound)
-        fresh = [(*_concrete(meta, bound)[:2], meta.dtype) for meta in self._signature.fresh]
-        return bound, [bound[symbol] for symbol in self._program.symbols], fresh
+    def _allocations(self, bound: dict[Symbol, int]) -> list[Any]:
+        return [(*_concrete(meta, bound)[:2], meta.dtype) for meta in self._signature.fresh]
+
+    def _run_in_stages(
+        self,
+        program: StagedProgram,
+        bound: dict[Symbol, int],
+        sizes: list[int],
+        tensors: list[torch.Tensor],
+    ) -> list[torch.Tensor]:
+        """The fresh outputs. `bound` learns the sizes that depend on data."""
+        fresh: list[torch.Tensor] = []
+
+        def allocate(learnt: dict[Symbol, int]) -> list[int]:
+            bound.update(learnt)
+            fresh.extend(compat.empty_strided(*x) for x in self._allocations(bound))
+            return [x.data_ptr() for x in fresh]
+
+        program.run_then_allocate(
+            sizes, [x.data_ptr() for x in tensors], torch.get_num_threads(), allocate
+        )
+        return fresh
 
     def _input_layouts(self, *values: int) -> list[tuple[Ints, Ints]]:
         bound = self._bind(*values)[0]
@@ -149,11 +167,15 @@ class Caller:
         self, args: Sequence[Any], tensors: list[torch.Tensor], given: Sequence[int] = ()
     ) -> Any:
         bound, sizes, allocations = self._bind(*[read(args) for read in self._readers], *given)
-        fresh = [compat.empty_strided(*allocation) for allocation in allocations]
+        if self._seed_place is not None:
+            sizes = [*sizes[: self._seed_place], draw_seed(), *sizes[self._seed_place :]]
         try:
-            self._program.run(
-                sizes, list(map(torch.Tensor.data_ptr, tensors + fresh)), torch.get_num_threads()
-            )
+            if self._staged:
+                fresh = self._run_in_stages(self._staged, bound := dict(bound), sizes, tensors)
+            else:
+                fresh = [compat.empty_strided(*allocation) for allocation in allocations]
+                addresses = list(map(torch.Tensor.data_ptr, tensors + fresh))
+                self._program.run(sizes, addresses, torch.get_num_threads())
         finally:
             if self._signature.mutated:
                 torch.autograd.graph.increment_version(tensors[k] for k in self._signature.mutated)
@@ -169,7 +191,7 @@ class Caller:
 
         def rebuild(leaf: Any) -> Any:
             if isinstance(leaf, Returned):
-                return tensor(leaf)
+                return tensor(leaf).item() if leaf.as_number else tensor(leaf)
             if isinstance(leaf, Scalar):
                 return self._scalars[leaf](args)
             return evaluate(leaf, bound) if isinstance(leaf, Expr) else leaf

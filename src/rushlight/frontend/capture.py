@@ -15,11 +15,13 @@ from torch import fx
 
 from rushlight.frontend import compat
 from rushlight.frontend.aliasing import Alias, Functionaliser, Storage, View, strided_view
+from rushlight.frontend.control import control_call
 from rushlight.frontend.overlap import Overlap
 from rushlight.frontend.recorder import Recorder, meta_of
 from rushlight.frontend.signature import Signature, close_trace
 from rushlight.frontend.symbols import Scalar
 from rushlight.frontend.trace import (
+    Call,
     CannotTraceError,
     Meta,
     NeedsAotError,
@@ -33,7 +35,7 @@ from rushlight.ir.graph import Source
 
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+)', re.MULTILINE)
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
-_NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_READS = ("item", "_local_scalar_dense", "equal", "allclose", "is_nonzero")
 _ASSERTIONS = ("_assert_scalar", "_check", "_check_is_size", "sym_constrain_range_for_size")
 
 
@@ -107,6 +109,12 @@ class Capture:
 
     def close(self, results: Any) -> tuple[Trace, Signature]:
         """End the trace, with the graph's own `results` or with others."""
+
+        def returned(x: Any) -> Any:
+            late = isinstance(x, Scalar) and self._recorder.symbols.depends_on_data(x.expression)
+            return replace(self.functionaliser.as_tensor(x), is_number=True) if late else x
+
+        results = map_leaves(returned, results)
         return close_trace(self.functionaliser, self._inputs, self._arguments, results)
 
     def _follow(self, graph: fx.Graph) -> Any:
@@ -120,6 +128,18 @@ class Capture:
         for node in module.graph.find_nodes(op="get_attr"):
             self._values[node] = operator.attrgetter(str(node.target))(module)
         return self._follow(module.graph)
+
+    def _inline_into(
+        self, inner: Functionaliser, module: fx.GraphModule, args: Sequence[Any]
+    ) -> Any:
+        outer, self.functionaliser = self.functionaliser, inner
+        try:
+            results = self._inline(module, *args)
+        finally:
+            self.functionaliser = outer
+        if any(leaf is _Unknown for leaf in leaves(results)):
+            raise CannotTraceError("for what it holds")
+        return results
 
     def _read(self, graph: fx.Graph) -> Any:
         grad_mode = torch.is_grad_enabled()
@@ -183,8 +203,6 @@ class Capture:
         symbols = self._recorder.symbols
         if isinstance(example, torch.Tensor):
             return Alias(Storage(Tensor(meta_of(example, symbols), opaque=True)))
-        if isinstance(example, _NUMBERS) and compat.hint(example) is None:
-            raise CannotTraceError("a size or a number that depends on data")
         return symbols.converted(example)
 
     def _visit(self, node: fx.Node) -> Any:
@@ -204,17 +222,17 @@ class Capture:
 
     def _call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         target, example = node.target, compat.example_value(node)
-        if compat.makes_data_dependent_size(node) and not self._unwraps_float(example):
-            raise CannotTraceError("a size or a number that depends on data")
-        if isinstance(example, _NUMBERS):
-            return self._stand_in(example)
+        name = _name(node).removeprefix("aten.").split(".")[0]
         if target is operator.getitem and isinstance(args[0], list | tuple):
             return args[0][args[1]]
-        if (
-            target in compat.IGNORED_CALLS
-            or _name(node).removeprefix("aten.").split(".")[0] in _ASSERTIONS
+        if isinstance(example, compat.NUMBERS) and (
+            name not in _READS or self._unwraps_float(example)
         ):
-            return None  # On sizes that come from the inputs, these have become guards.
+            return self._stand_in(example)
+        if name in _ASSERTIONS:
+            return self._assert(*args[:2])
+        if target in compat.IGNORED_CALLS:
+            return None
         if target is compat.SET_GRAD_ENABLED:
             return compat.SET_GRAD_ENABLED(*args)
         if target is compat.ENTER_AUTOCAST:
@@ -227,6 +245,9 @@ class Capture:
         if target is compat.WITH_AUTOCAST:
             with torch.autocast(*args[:4]):
                 return self._inline(*args[4:])
+        if target is compat.COND or target is compat.WHILE_LOOP:
+            symbols = self._recorder.symbols
+            return control_call(self._inline_into, self.functionaliser, symbols, node, args)
         if node.op == "call_module" or isinstance(target, compat.HigherOrderOperator):
             raise NeedsAotError("a call of another graph")
         function = _method(target) if isinstance(target, str) else target
@@ -237,10 +258,22 @@ class Capture:
                 raise NeedsAotError("it may change PyTorch's state")
             return map_leaves(self._stand_in, example)
         metas = map_leaves(lambda x: x.meta if isinstance(x, Alias) else x, (args, kwargs))
-        recipe = self._recorder.recipe(function, *metas)
+        recipe = self._recorder.recipe(function, metas[0], metas[1], example)
         if not recipe.steps and recipe.result is None:
             raise NeedsAotError("its effect cannot be seen")
         return self.functionaliser.follow(recipe, operands)
+
+    def _assert(self, condition: Any, message: Any = None) -> None:
+        """On sizes that come from the inputs, an assertion has become a guard."""
+        if isinstance(condition, Scalar) and self._recorder.symbols.depends_on_data(
+            condition.expression
+        ):
+            args = (
+                condition,
+                message if isinstance(message, str) else f"expected {condition.expression}",
+            )
+            call = Call(torch.ops.aten._assert_scalar.default, args, (), self.functionaliser.source)
+            self.functionaliser.calls.append(call)
 
     def _unwraps_float(self, example: Any) -> bool:
         if not isinstance(example, torch.SymFloat):

@@ -14,8 +14,15 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.backends.common import aot_autograd
 from torch._higher_order_ops.wrap import wrap_with_autocast, wrap_with_set_grad_enabled
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+    unset_fake_temporarily,
+)
 from torch.autograd import forward_ad
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 from torch.utils._sympy.interp import sympy_interp
@@ -36,6 +43,15 @@ SET_GRAD_ENABLED = torch._C._set_grad_enabled
 ENTER_AUTOCAST: Callable[..., Any] = torch.amp.autocast_mode._enter_autocast
 EXIT_AUTOCAST: Callable[..., Any] = torch.amp.autocast_mode._exit_autocast
 WITH_GRAD_MODE, WITH_AUTOCAST = wrap_with_set_grad_enabled, wrap_with_autocast
+COND: Any = torch.ops.higher_order.cond
+WHILE_LOOP: Any = torch.ops.higher_order.while_loop
+NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+DATA_DEPENDENT = (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    GuardOnDataDependentSymNode,
+)
+"""What tracing raises when it would have to know a tensor's data."""
 IGNORED_CALLS = (torch._C._log_api_usage_once,)
 _NEAREST = ["upsample_nearest", "_upsample_nearest_exact"]
 _BLENDING = [
@@ -144,8 +160,17 @@ def example_value(node: torch.fx.Node) -> Any:
     return node.meta.get("example_value", node.meta.get("val"))
 
 
-def makes_data_dependent_size(node: torch.fx.Node) -> bool:
-    return bool(node.meta.get("unbacked_bindings"))
+@contextlib.contextmanager
+def fresh_symbols(shape_env: Any) -> Iterator[set[Any]]:
+    """Afterwards, the set holds the sympy symbols that were made for what depends on data."""
+    made: set[Any] = set()
+    pending = shape_env.pending_fresh_unbacked_symbols if shape_env else []
+    count = len(pending)
+    try:
+        yield made
+    finally:
+        made.update(pending[count:])
+        del pending[count:]
 
 
 def starts_or_extends_autograd(result: torch.Tensor, node: torch.fx.Node, grad_mode: bool) -> bool:
@@ -194,6 +219,14 @@ def is_never_negative(shape_env: Any, expression: Any) -> bool:
 def expression(number: Any) -> Any:
     """A symbolic number's sympy expression."""
     return number.node.expr
+
+
+def symbolic_int(shape_env: Any, expression: Any) -> torch.SymInt:
+    known = shape_env.backed_var_to_val
+    backed = expression.free_symbols <= known.keys()
+    hint = int(expression.xreplace(known)) if backed else None
+    number: torch.SymInt = shape_env.create_symintnode(expression, hint=hint)
+    return number
 
 
 def hint(number: Any) -> Any:

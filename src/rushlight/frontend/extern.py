@@ -35,6 +35,7 @@ class _Operand:
     position: int
     order: tuple[int, ...] | None
     """A tensor's axes in eager, from outermost to innermost. None for a number."""
+    is_complex: bool = False
 
 
 def _memory_order(meta: Meta) -> tuple[int, ...]:
@@ -52,7 +53,8 @@ def extern_call(name: str, call: Call, args: Sequence[Any]) -> Node:
             return leaf
         operands.append(leaf if isinstance(leaf, Value) else ops.as_value(leaf, DType.i64))
         order = _memory_order(original.meta) if isinstance(original, Tensor) else None
-        return _Operand(len(operands) - 1, order)
+        is_complex = isinstance(original, Tensor) and original.meta.dtype.is_complex
+        return _Operand(len(operands) - 1, order, is_complex)
 
     template = map_leaves(lift, args)
     written = written_positions(op)
@@ -67,6 +69,8 @@ def extern_call(name: str, call: Call, args: Sequence[Any]) -> Node:
             tensor = to_tensor(arrays[leaf.position])
             if leaf.order is None:
                 return tensor.item()
+            if leaf.is_complex:
+                tensor = torch.complex(tensor[..., 0], tensor[..., 1])
             laid_out = tensor.permute(leaf.order)
             if must_copy or not laid_out.is_contiguous():
                 laid_out = laid_out.clone(memory_format=torch.contiguous_format)

@@ -7,7 +7,7 @@ an extern call. A rule that raises is a bug, and is never papered over by the ne
 from __future__ import annotations
 
 from collections.abc import Container, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -18,11 +18,13 @@ from rushlight.frontend.decompositions import decompose, decomposition_for
 from rushlight.frontend.extern import extern_call, must_run
 from rushlight.frontend.recorder import Recorder
 from rushlight.frontend.rules import RULES
+from rushlight.frontend.rules.complex import complex_rule, involves_complex
 from rushlight.frontend.rules.registry import Context
 from rushlight.frontend.symbols import Scalar
 from rushlight.frontend.tensors import to_array
 from rushlight.frontend.trace import (
     Call,
+    CannotTraceError,
     Tensor,
     Trace,
     Unsupported,
@@ -30,17 +32,20 @@ from rushlight.frontend.trace import (
     map_leaves,
 )
 from rushlight.ir import control, ops
-from rushlight.ir.effects import Extern
+from rushlight.ir.effects import AsSize, Check, Extern
 from rushlight.ir.graph import (
     Graph,
     Layout,
     MisfitError,
     Node,
+    Primitive,
     Value,
     attribute_to,
     make_node,
     sizes_within,
 )
+from rushlight.ir.sizes import Symbol
+from rushlight.ir.types import DType
 
 
 def import_trace(
@@ -52,34 +57,49 @@ def import_trace(
 ) -> tuple[Graph, list[Unsupported]]:
     """The graph, and the calls in it that are left to PyTorch. Ops in `keep` become `Call`s."""
     inputs = [Value(tensor.meta.type) for tensor in trace.inputs]
-    importer = _Importer(recorder, {key: inputs[k] for key, k in wrapped_floats.items()}, keep)
-    importer.values.update(zip(trace.inputs, inputs, strict=True))
-    for call in trace.calls:
-        importer.add(call, call)
-    graph = Graph.of((), inputs, [importer.value(x) for x in trace.outputs], importer.effects)
-    mentions = (
-        layout.input_strides,
-        layout.output_strides,
-        graph,
-    )
+    given = {s for size in sizes_within(tuple(x.type for x in inputs)) for s in size.symbols}
+    shared = _Shared(recorder, given)
+    importer = _Importer(shared, {key: inputs[k] for key, k in wrapped_floats.items()}, keep)
+    graph = importer.graph(trace, inputs)
+    mentions = layout.input_strides, layout.output_strides, graph
     symbols = {symbol for size in sizes_within(mentions) for symbol in size.symbols}
+    symbols -= {symbol for node in graph.walk() for symbol in node.op.defined()}
     left = [Unsupported(n.op.name, n.source) for n in graph.walk() if isinstance(n.op, Extern)]
-    return replace(graph, symbols=tuple(sorted(symbols, key=lambda symbol: symbol.name))), left
+    graph = replace(graph, symbols=tuple(sorted(symbols, key=lambda symbol: symbol.name)))
+    return graph, shared.obstacles + left
+
+
+@dataclass
+class _Shared:
+    """What a graph's importer has in common with those of its regions."""
+
+    recorder: Recorder
+    defined: set[Symbol]
+    streams: int = 0
+    obstacles: list[Unsupported] = field(default_factory=list)
+
+    def stream(self) -> int:
+        self.streams += 1
+        return self.streams
 
 
 class _Importer:
     def __init__(
-        self,
-        recorder: Recorder,
-        wrapped_floats: dict[Any, Value],
-        keep: Container[compat.OpOverload],
+        self, shared: _Shared, scalars: dict[Any, Value], keep: Container[compat.OpOverload]
     ) -> None:
         self.values: dict[Tensor, Value] = {}
         self.effects: list[Node] = []
-        self._recorder = recorder
-        self._wrapped_floats = wrapped_floats
+        self._shared, self._recorder = shared, shared.recorder
+        self._scalars = scalars
+        """The value of each symbolic float that is known so far."""
         self._keep = keep
         self._expanding: set[Any] = set()
+
+    def graph(self, trace: Trace, inputs: Sequence[Value]) -> Graph:
+        self.values.update(zip(trace.inputs, inputs, strict=False))
+        for call in trace.calls:
+            self.add(call, call)
+        return Graph.of((), inputs, [self.value(x) for x in trace.outputs], self.effects)
 
     def value(self, tensor: Tensor) -> Value:
         if tensor not in self.values and tensor.constant is not None:
@@ -91,59 +111,119 @@ class _Importer:
 
     def _operand(self, leaf: Any) -> Any:
         if isinstance(leaf, Scalar):
-            value = self._recorder.symbols.value(leaf, self._wrapped_floats)
+            value = self._recorder.symbols.value(leaf, self._scalars)
+            if value is None and self._recorder.symbols.depends_on_data(leaf.expression):
+                raise CannotTraceError(f"the number {leaf.expression}, which depends on data")
             if value is None:  # It becomes a constant, under a guard.
                 return (bool if isinstance(leaf.number, torch.SymBool) else float)(leaf.number)
             return value
         return self.value(leaf) if isinstance(leaf, Tensor) else leaf
 
-    def add(self, call: Call, origin: Call) -> None:
-        """Import a call, which is `origin` or a part of its decomposition."""
-        first_effect = len(self.effects)
+    def _define(self, number: Any, value: Value) -> None:
+        known, defined = self._recorder.symbols, self._shared.defined
+        if isinstance(number, Scalar) and number.expression.is_Symbol:
+            self._scalars[number.expression] = ops.convert(value, DType.f64)
+            return
+        if isinstance(number, Scalar):  # A bool, which PyTorch holds as `symbol == 1`.
+            (symbol,) = number.expression.free_symbols
+            number = known.convert(symbol)
+        value = ops.convert(value, DType.f64 if isinstance(number, float) else DType.i64)
+        if isinstance(number, Symbol) and known.is_late(number) and number not in defined:
+            defined.add(number)
+            self.effects.append(make_node(AsSize(number), value))
+        else:  # The program goes on to rely on its being this.
+            message = f"a size or a number that depends on data must equal {number}"
+            self.effects.append(make_node(Check(RuntimeError, message), ops.eq(value, number)))
+
+    def _results(self, call: Call, origin: Call) -> Sequence[Value | None]:
+        if call.regions:
+            return self._control(call)
         args = map_leaves(self._operand, call.args)
         results = self._kept(call) if call.op in self._keep else self._by_rule(call, args)
         if results is None:
             results = self._by_decomposition(call, origin)
-        if results is None:
-            name = str(call.op) if call.op is origin.op else f"{call.op}, as part of {origin.op}"
-            node = extern_call(name, call, args)
-            self.effects += [node] if must_run(call) else []
-            made = iter(node.results)
-            results = [next(made) if tensor else None for tensor in call.results]
+        if results is not None:
+            return results
+        sizes = sizes_within(tuple(x.meta.shape for x in call.results if x))
+        unknown = {symbol for size in sizes for symbol in size.symbols} - self._shared.defined
+        if any(map(self._recorder.symbols.is_late, unknown)):
+            raise CannotTraceError("it has no rule, and the size of its result depends on data")
+        name = str(call.op) if call.op is origin.op else f"{call.op}, as part of {origin.op}"
+        node = extern_call(name, call, args)
+        self.effects += [node] if must_run(call) else []
+        made = iter(node.results)
+        return [next(made) if tensor else None for tensor in call.results]
+
+    def add(self, call: Call, origin: Call) -> None:
+        """Import a call, which is `origin` or a part of its decomposition."""
+        first_effect = len(self.effects)
+        try:
+            results = self._results(call, origin)
+        except CannotTraceError as error:
+            self._shared.obstacles.append(Unsupported(f"{origin.op} ({error})", call.source, True))
+            results = [Value(tensor.meta.type) if tensor else None for tensor in call.results]
         for tensor, result in zip(call.results, results, strict=True):
             if tensor is not None and result is not None:
-                if (result.dtype, result.rank) != (tensor.meta.type.dtype, len(tensor.meta.shape)):
+                if (result.dtype, result.rank) != (tensor.meta.type.dtype, tensor.meta.type.rank):
                     raise InternalError(f"{call.op} gave {result.type}, not {tensor.meta.type}")
                 # PyTorch may spell the same sizes in another way.
-                self.values[tensor] = ops.broadcast(result, tensor.meta.shape)
+                self.values[tensor] = ops.broadcast(result, tensor.meta.type.shape)
         roots = [self.values[tensor].node for tensor in call.results if tensor in self.values]
         attribute_to(call.source, [*roots, *self.effects[first_effect:]])
 
+    def _regions(
+        self, traces: Sequence[Trace], keep: Container[compat.OpOverload]
+    ) -> tuple[list[Graph], list[Value]]:
+        """Their graphs, and the symbolic floats from outside that these take after their tensors."""
+        graphs = []
+        for trace in traces:
+            floats = {key: Value(value.type) for key, value in self._scalars.items()}
+            inputs = [*(Value(tensor.meta.type) for tensor in trace.inputs), *floats.values()]
+            graphs.append(_Importer(self._shared, floats, keep).graph(trace, inputs))
+        return graphs, list(self._scalars.values())
+
+    def _apply(self, op: Primitive, operands: Sequence[Value]) -> Sequence[Value]:
+        node = make_node(op, *operands)
+        self.effects += [node] if op.has_effect else []
+        return node.results
+
+    def _control(self, call: Call) -> Sequence[Value]:
+        streams, operands = self._shared.streams, [*map(self.value, call.args)]
+        (first, second), floats = self._regions(call.regions, self._keep)
+        if call.op is compat.COND:
+            condition = ops.convert(ops.reshape(operands[0], ()), DType.bool)
+            return self._apply(control.If(first, second), [condition, *operands[1:], *floats])
+        if streams != self._shared.streams:
+            raise CannotTraceError("a random op within a loop")
+        flag = ops.convert(ops.reshape(first.outputs[0], ()), DType.bool)
+        first = Graph.of((), first.inputs, [flag], first.effects)
+        return self._apply(control.While(first, second), operands + floats)
+
     def _kept(self, call: Call) -> Sequence[Value | None]:
-        inner = _Importer(self._recorder, self._wrapped_floats, ())
         args = map_leaves(lambda x: Tensor(x.meta) if isinstance(x, Tensor) else x, call.args)
-        inputs = {x: Value(x.meta.type) for x in leaves(args) if isinstance(x, Tensor)}
-        inner.values.update(inputs)
-        inner.add(replace(call, args=args), call)
-        outputs = [inner.values[result] for result in call.results if result]
+        inputs = tuple(x for x in leaves(args) if isinstance(x, Tensor))
+        trace = Trace(inputs, (replace(call, args=args),), tuple(filter(None, call.results)))
+        (body,), floats = self._regions([trace], ())
+        if body.late_symbols():
+            raise CannotTraceError("it cannot stay whole, since its size depends on data")
         settings = tuple(
             (parameter.name, tuple(arg) if isinstance(arg, list) else arg)
             for parameter, arg in zip(compat.schema(call.op).arguments, args, strict=True)
             if arg is not None and not any(isinstance(x, Tensor) for x in leaves(arg))
         )
-        body = Graph.of((), inputs.values(), outputs, inner.effects)
         op = control.Call(str(call.op).removesuffix(".default"), settings, body)
-        node = make_node(op, *(self.value(x) for x in leaves(call.args) if isinstance(x, Tensor)))
-        self.effects += [node] if op.has_effect else []
-        made = iter(node.results)
+        operands = [self.value(x) for x in leaves(call.args) if isinstance(x, Tensor)]
+        made = iter(self._apply(op, operands + floats))
         return [next(made) if tensor else None for tensor in call.results]
 
     def _by_rule(self, call: Call, args: Sequence[Any]) -> Sequence[Value | None] | None:
-        if call.op not in RULES:
+        rule = complex_rule if involves_complex(call) else RULES.get(call.op)
+        if rule is None:
             return None
-        context = Context(call)
+        first_effect = len(self.effects)
+        context = Context(call, self.effects, self._define, self._shared.stream)
         try:
-            results = RULES[call.op](context, args)
+            results = rule(context, args)
         except MisfitError as error:  # Tracing misses some of what eager's kernels check.
             shapes = [x.type for x in leaves(args) if isinstance(x, Value)]
             raise InputError(f"{call.op} at {call.source} cannot take {shapes}") from error
@@ -152,8 +232,8 @@ class _Importer:
                 f"the rule for {call.op} at {call.source} failed: {error}"
             ) from error
         if results is NotImplemented:
+            del self.effects[first_effect:]
             return None
-        self.effects += context.effects
         return [results] if isinstance(results, Value) else list(results)
 
     def _by_decomposition(self, call: Call, origin: Call) -> Sequence[Value | None] | None:

@@ -14,6 +14,7 @@ import torch
 
 from rushlight.frontend import compat
 from rushlight.frontend.compat import OpOverload
+from rushlight.frontend.late import Renaming
 from rushlight.frontend.spellings import respell
 from rushlight.frontend.symbols import Scalar, Symbols
 from rushlight.frontend.tensors import DTYPES
@@ -48,6 +49,7 @@ class Step:
     results: tuple[Slot | None, ...]
     is_view: bool = False
     """An op such as `reshape`, if it is kept whole, is a view only for some strides."""
+    number: Any = None
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,16 @@ class Recipe:
     constants: tuple[tuple[Slot, torch.Tensor], ...]
     steps: tuple[Step, ...]
     result: Any
+
+    def renamed(self, rename: Callable[[Any], Any]) -> Recipe:
+        def leaf(x: Any) -> Any:
+            return Slot(x.number, rename(x.meta)) if isinstance(x, Slot) else rename(x)
+
+        steps = (
+            Step(x.op, *map_leaves(leaf, (x.args, x.results, x.is_view, x.number)))
+            for x in self.steps
+        )
+        return Recipe(self.constants, tuple(steps), map_leaves(leaf, self.result))
 
 
 def meta_of(tensor: torch.Tensor, symbols: Symbols) -> Meta:
@@ -90,16 +102,26 @@ class Recorder:
         self.unsqueezed: set[Expr] = set()
         """The sizes that some `squeeze` has left in place, taking them not to be 1."""
 
-    def recipe(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Recipe:
-        """The recipe of a call whose tensors are given as `Meta`s."""
+    def recipe(
+        self, function: Callable[..., Any], args: Any, kwargs: Any, example: Any = None
+    ) -> Recipe:
+        """The recipe of a call whose tensors are given as `Meta`s. `example` is its fake result."""
         autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
         state = autocast, torch.is_grad_enabled(), torch.get_default_dtype()
         key = function, _key(args), _key(kwargs), state
-        if key not in self._recipes:
-            self._recipes[key] = self._record(function, args, kwargs)
-        return self._recipes[key]
+        if key in self._recipes:
+            return self._recipes[key]
+        try:
+            with compat.fresh_symbols(self.symbols.shape_env) as fresh:
+                recipe, result = self._record(function, args, kwargs)
+        except compat.DATA_DEPENDENT:
+            raise CannotTraceError("what it does depends on data") from None
+        if fresh:
+            return recipe.renamed(Renaming(self.symbols, fresh, result, example))
+        self._recipes[key] = recipe
+        return recipe
 
-    def _record(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Recipe:
+    def _record(self, function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Recipe, Any]:
         recording = _Recording(self)
 
         def fake(leaf: Any) -> Any:
@@ -115,8 +137,8 @@ class Recorder:
             fake_args, fake_kwargs = map_leaves(fake, (args, kwargs))
             with recording:
                 result = function(*fake_args, **fake_kwargs)
-        result = map_leaves(recording.describe, result)
-        return Recipe(tuple(recording.constants), tuple(recording.steps), result)
+        described = map_leaves(recording.describe, result)
+        return Recipe(tuple(recording.constants), tuple(recording.steps), described), result
 
     def _fake_tensor(self, meta: Meta) -> torch.Tensor:
         shape, strides, offset = map_leaves(
@@ -171,7 +193,7 @@ class _Recording(compat.TorchDispatchMode):
         if result is not NotImplemented:
             return result
         if torch.Tag.data_dependent_output in op.tags and compat.known_value(args[0]) is None:
-            raise CannotTraceError(f"the result of {op} depends on data")
+            return self._item(op, args)
         if op.overloadpacket is aten.pow or not (
             torch.Tag.pointwise in op.tags or op.overloadpacket in _FILLS
         ):
@@ -185,6 +207,13 @@ class _Recording(compat.TorchDispatchMode):
         )
         self._add_step(op, described, list(leaves(result)), is_view)
         return result
+
+    def _item(self, op: OpOverload, args: Sequence[Any]) -> Any:
+        if op is not aten._local_scalar_dense.default or args[0].is_complex():
+            raise CannotTraceError(f"the result of {op} depends on data")
+        number = op(*args)
+        self.steps.append(Step(op, (self.describe(args[0]),), (), number=self.describe(number)))
+        return number
 
     def _note_unsqueezed(self, x: torch.Tensor, dims: int | Sequence[int] | None = None) -> None:
         axes = range(x.dim()) if dims is None else [dims] if isinstance(dims, int) else dims

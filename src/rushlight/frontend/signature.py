@@ -21,6 +21,7 @@ class Returned:
     position: int
     view: Meta | None = None
     """Its offset counts from the start of the tensor that it views."""
+    as_number: bool = False
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,9 @@ class Signature:
 
     @property
     def layout(self) -> Layout:
-        inputs, fresh = (tuple(m.strides for m in metas) for metas in (self.inputs, self.fresh))
+        inputs, fresh = (
+            tuple(m.type_strides for m in metas) for metas in (self.inputs, self.fresh)
+        )
         return Layout(inputs, fresh, self.mutated)
 
 
@@ -60,7 +63,7 @@ def close_trace(
         if sharers[storage] == 1 and dense_order(meta.shape, meta.strides) is not None:
             # Nothing can tell that this was a view, so the rest of its base need not exist.
             outputs.append((functionaliser.read(alias), replace(meta, offset=0)))
-            return Returned(True, len(outputs) - 1)
+            return Returned(True, len(outputs) - 1, as_number=alias.is_number)
         root = storage.value.meta
         if storage not in bases:
             bases[storage] = len(outputs)

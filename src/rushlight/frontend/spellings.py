@@ -1,8 +1,9 @@
 """Respells ATen calls as they are recorded, leaving few kinds of view and one kind of write."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -68,7 +69,71 @@ def _as_strided_scatter(x: torch.Tensor, source: torch.Tensor, *view: Any) -> to
     return result
 
 
+def _drawn(twin: OpOverload) -> Callable[..., Any]:
+    """An op that fills a tensor with random numbers, by one that makes a new tensor of them."""
+
+    def fill(x: torch.Tensor, *settings: Any) -> torch.Tensor:
+        positional, keywords = as_python_call(twin, (x, *settings))
+        return x.copy_(twin(*positional, **keywords))
+
+    return fill
+
+
+def _leaky_with_noise(x: torch.Tensor, noise: torch.Tensor, *settings: Any) -> torch.Tensor:
+    result, drawn = aten.rrelu_with_noise_functional.default(x, noise, *settings)
+    noise.copy_(drawn)
+    return cast(torch.Tensor, result)
+
+
+def _masked(x: torch.Tensor, indices: Sequence[Any]) -> Any:
+    """Indexing by a mask is indexing by the positions that are set in it."""
+    spelt = _positions(indices)
+    return NotImplemented if spelt is None else aten.index.Tensor(x, spelt)
+
+
+def _put_masked(
+    x: torch.Tensor, indices: Sequence[Any], new: torch.Tensor, accumulate: bool
+) -> Any:
+    fills = new.dim() == 0 and not accumulate and sum(i is not None for i in indices) == 1
+    spelt = None if fills else _positions(indices)
+    return NotImplemented if spelt is None else aten.index_put.default(x, spelt, new, accumulate)
+
+
+def _positions(indices: Sequence[Any]) -> list[Any] | None:
+    masks = [i is not None and i.dtype in (torch.bool, torch.uint8) for i in indices]
+    if not any(masks):
+        return None
+    groups = (
+        i.nonzero().unbind(1) if mask else [i] for i, mask in zip(indices, masks, strict=True)
+    )
+    return [index for group in groups for index in group]
+
+
+def _resized(x: torch.Tensor, shape: Sequence[Any], *_: Any) -> torch.Tensor:
+    """What lies beyond the old elements is not specified."""
+    flat = x.reshape(-1)
+    padded = torch.cat([flat, flat.new_zeros(math.prod(shape))])
+    return padded[: math.prod(shape)].clone().view(shape)
+
+
+_RANDOM_TWINS = {
+    **{
+        getattr(aten, f"{name}_").default: getattr(aten, name).default
+        for name in ("uniform", "exponential", "geometric", "cauchy", "log_normal", "random")
+    },
+    **{getattr(aten.random_, name): getattr(aten.random, name) for name in ("from", "to")},
+    aten.normal_.default: aten.normal_functional.default,
+    aten.bernoulli_.float: aten.bernoulli.p,
+    aten.bernoulli_.Tensor: aten.bernoulli.Tensor,
+}
 _SPELLINGS: dict[OpOverload, Callable[..., Any]] = {
+    **{op: _drawn(twin) for op, twin in _RANDOM_TWINS.items()},
+    aten.rrelu_with_noise.default: _leaky_with_noise,
+    aten.index.Tensor: _masked,
+    aten.index_put.default: _put_masked,
+    aten.resize.default: _resized,
+    aten._conj.default: aten._conj_physical.default,
+    aten._neg_view.default: aten.neg.default,
     aten.split.Tensor: _split,
     aten.unsafe_split.Tensor: _split,
     aten.split_with_sizes.default: _pieces,

@@ -8,11 +8,12 @@ import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from rushlight.frontend import compat
+from rushlight.frontend.trace import CannotTraceError
 from rushlight.ir import ops, sizes
 from rushlight.ir.graph import Value
 from rushlight.ir.sizes import Expr, Size, Symbol
@@ -37,6 +38,14 @@ _INTEGER_FUNCTIONS: dict[str, Callable[[Any, Any], Size]] = {
     "PythonMod": operator.mod,
     "Min": sizes.minimum,
     "Max": sizes.maximum,
+}
+
+
+_SYMBOLIC: dict[type, Callable[[Any, Any], Any]] = {
+    sizes.FloorDiv: operator.floordiv,
+    sizes.Mod: operator.mod,
+    sizes.Min: torch.sym_min,
+    sizes.Max: torch.sym_max,
 }
 
 
@@ -98,7 +107,25 @@ class Symbols:
         return self.size(number)
 
     def number(self, size: Size) -> int | torch.SymInt:
-        return size if isinstance(size, int) else self._numbers[size]
+        if isinstance(size, int) or size in self._numbers:
+            return size if isinstance(size, int) else self._numbers[size]
+        if isinstance(size, Symbol):
+            return compat.symbolic_int(self.shape_env, self.originals[size])
+        if isinstance(size, sizes.Operation):
+            combine = _SYMBOLIC[type(size)]
+            return cast(torch.SymInt, combine(self.number(size.left), self.number(size.right)))
+        terms = (math.prod(map(self.number, atoms), start=scale) for atoms, scale in size.terms)
+        return cast(torch.SymInt, sum(terms))
+
+    def is_late(self, symbol: Symbol) -> bool:
+        """Whether its value depends on data."""
+        original = self.originals.get(symbol)
+        return original is not None and self.depends_on_data(original)
+
+    def depends_on_data(self, expression: Any) -> bool:
+        return any(
+            compat.symbol_facts(self.shape_env, s)[2] is None for s in expression.free_symbols
+        )
 
     def converted(self, number: Any) -> Any:
         """A symbolic number as a size, a scalar or a constant. Anything else stays as it is."""
@@ -128,7 +155,7 @@ class Symbols:
         if name in _INTEGER_FUNCTIONS and all(arg.is_integer for arg in args):
             operands = [*map(self.convert, args)]
             wide = any(_may_wrap(x) or sizes.symbols(x) & self._wide for x in operands)
-            if name not in ("Add", "Mul") and wide:
+            if name not in ("Add", "Mul") and wide and not self.depends_on_data(expression):
                 return None
             divides = _INTEGER_FUNCTIONS[name] in (operator.floordiv, operator.mod)
             if divides and not sizes.known_different(operands[1], 0):
@@ -161,12 +188,12 @@ class Symbols:
 
     def _computed(self, expression: Any) -> Symbol:
         facts = {s: compat.symbol_facts(self.shape_env, s)[2] for s in expression.free_symbols}
-        hint = []
-        if None not in facts.values():
-            values = {s: int(x) if s.is_integer else float(x) for s, x in facts.items()}
-            hint.append(int(compat.evaluate(expression, values)))
+        if None in facts.values():
+            raise CannotTraceError(f"the size {expression}, which depends on data")
+        values = {s: int(x) if s.is_integer else float(x) for s, x in facts.items()}
+        hint = int(compat.evaluate(expression, values))
         low = 0 if compat.is_never_negative(self.shape_env, expression) else -math.inf
-        symbol = Symbol(f"derived{len(self.originals)}", low, math.inf, *hint)
+        symbol = Symbol(f"derived{len(self.originals)}", low, math.inf, hint)
         self.originals[symbol] = expression
         if type(expression).__name__ in ("FloorDiv", "Min", "Max"):
             self._wide.add(symbol)
@@ -179,6 +206,14 @@ class Symbols:
             name = type(expression).__name__
             if expression in wrapped:
                 return wrapped[expression]
+            if name in _CONDITIONS:
+                whole = all(getattr(arg, "is_integer", False) for arg in expression.args)
+                sides = [
+                    ops.as_value(self.convert(x), DType.i64) if whole else build(x)
+                    for x in expression.args
+                ]
+                combine = _CONDITIONS[name]
+                return combine(*sides) if len(sides) == 1 else functools.reduce(combine, sides)
             if expression.is_number:
                 return ops.as_value(float(expression), DType.f64)
             wraps = (
@@ -202,6 +237,17 @@ class Symbols:
             return None
 
 
+_CONDITIONS: dict[str, Callable[..., Value]] = {
+    "Equality": ops.eq,
+    "Unequality": ops.ne,
+    "LessThan": ops.le,
+    "StrictLessThan": ops.lt,
+    "GreaterThan": ops.ge,
+    "StrictGreaterThan": ops.gt,
+    "And": ops.and_,
+    "Or": ops.or_,
+    "Not": ops.not_,
+}
 _FLOAT_FUNCTIONS = {
     "Add": "add",
     "Mul": "mul",

@@ -23,10 +23,13 @@ DTYPES = {
     torch.float64: DType.f64,
 }
 TORCH_DTYPES = {ours: theirs for theirs, ours in DTYPES.items()}
+DTYPES |= {torch.complex64: DType.f32, torch.complex128: DType.f64}
 
 
 def to_array(tensor: torch.Tensor) -> Array:
-    """Shares the tensor's memory."""
+    """Shares the tensor's memory. A complex one gets a last axis for its two parts."""
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.detach().resolve_conj())
     if tensor.dtype is torch.bfloat16:
         return tensor.detach().view(torch.int16).numpy(force=True).view(DType.bf16.numpy)
     return tensor.numpy(force=True)
@@ -36,7 +39,7 @@ def to_tensor(array: Array) -> torch.Tensor:
     """Shares the array's memory where PyTorch can."""
     if not array.flags.writeable or min(array.strides, default=0) < 0:
         array = array.copy()
-    if array.dtype == DType.bf16.numpy:
+    if DType.of(array) is DType.bf16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 
@@ -53,3 +56,8 @@ def strided_view(
     if base.dtype != dtype:
         return base.new_empty(0, dtype=dtype).set_(base.untyped_storage(), offset, shape, strides)
     return base.detach().as_strided(shape, strides, offset)
+
+
+def draw_seed() -> int:
+    """From PyTorch's own generator, so that `torch.manual_seed` governs it."""
+    return int(torch.empty((), dtype=torch.int64, device="cpu").random_())

@@ -33,6 +33,7 @@ from rushlight.targets.mlir.printer import (
     extents,
     listed,
     number,
+    region,
     string,
     types,
 )
@@ -75,6 +76,9 @@ def known_calls(whole: Trace, recorder: Recorder, keep: Container[OpOverload]) -
 
     def expand(call: Call, within: tuple[OpOverload, ...]) -> Iterator[Call]:
         call, op = replace(call, args=rename(call.args)), call.op
+        if call.regions:
+            yield replace(call, regions=tuple(known_calls(x, recorder, keep) for x in call.regions))
+            return
         if op is aten.native_batch_norm.default and not call.args[5]:
             # Its other results are empty, which the dialect's own decomposition does not expect.
             yield Call(aten.batch_norm.default, (*call.args, False), call.results[:1], call.source)
@@ -107,7 +111,9 @@ def write(
     entry: str,
 ) -> str:
     """The first inputs are arguments with these names, and the others are `constants`."""
-    if writing := [Unsupported(str(x.op), x.source) for x in calls if written_positions(x.op)]:
+    if writing := [
+        Unsupported(str(x.op), x.source) for x in calls if not x.regions and written_positions(x.op)
+    ]:
         raise UnsupportedError(f"Rushlight cannot write these on value tensors:{list_of(writing)}")
     module = Module()
     writer = _Writer(module, sizes)
@@ -137,6 +143,8 @@ class _Writer(SizeWriter):
         return f"!torch.vtensor<[{','.join(extents(shape))}],{_element(dtype)}>"
 
     def _type_of(self, x: trace.Tensor | None) -> str:
+        if x and x.meta.dtype.is_complex:
+            raise UnsupportedError("Rushlight does not write complex numbers in the torch dialect")
         return self.type(x.meta.type.dtype, bind(x.meta.shape, self._fixed)) if x else "!torch.none"
 
     def _op(self, name: str, operands: Sequence[Ssa], *results: str) -> list[Ssa]:
@@ -224,7 +232,14 @@ class _Writer(SizeWriter):
         )
 
     def call(self, call: Call) -> None:
-        self.b.source, (op, args) = call.source, _scalar_overload(call)
+        self.b.source = call.source
+        if call.regions:
+            return self._control(call)
+        op, args = _scalar_overload(call)
+        if isinstance(call.number, Symbol):
+            self.defined[call.number] = self._op("aten.item", [self.values[args[0]]], "!torch.int")[
+                0
+            ]
         if op is aten.alias.default and self._type_of(args[0]) == self._type_of(call.results[0]):
             self.values[call.results[0]] = self._operand(args[0], "Tensor")
             return
@@ -243,6 +258,50 @@ class _Writer(SizeWriter):
             text = f"torch.operator {string(f'torch.{name}')}({listed(operands)}) : {signature}"
             made = self.b.several(text, *declared)
         made = self._op("prim.ListUnpack", made, *results) if gives_list else made
+        self.values.update(zip(call.results, made, strict=True))
+        for result, held in zip(call.results, made, strict=True):
+            shape = bind(result.meta.shape, self._fixed) if result else ()
+            for axis, size in enumerate(shape):
+                if isinstance(size, Symbol) and not self.knows(size):  # It depends on data.
+                    self.defined[size] = self.size_of(self.tensor(held, DType.bool, shape), axis)
+
+    def _run(self, part: Trace, operands: Sequence[Ssa]) -> list[Ssa]:
+        self.values.update(zip(part.inputs, operands, strict=True))
+        for call in part.calls:
+            self.call(call)
+        return [self._operand(x, "Tensor") for x in part.outputs]
+
+    def _truth(self, x: Ssa) -> Ssa:
+        return self._op("aten.Bool.Tensor", [x], "!torch.bool")[0]
+
+    def _control(self, call: Call) -> None:
+        operands, results = (
+            [self._operand(x, "Tensor") for x in call.args],
+            [*map(self._type_of, call.results)],
+        )
+        if call.op is compat.COND:
+            branches = []
+            for branch in call.regions:
+                with self.b.block() as block:
+                    self._op("prim.If.yield", self._run(branch, operands[1:]))
+                branches.append(region(block))
+            made = self.b.generic("torch.prim.If", [self._truth(operands[0])], results, branches)
+        else:
+            (condition, body), fixed = call.regions, operands[len(results) :]
+            head = [self.size(2**63 - 1), self._truth(*self._run(condition, operands))]
+            arguments = [*map(self.b.fresh, ["!torch.int", *results])]
+            with self.b.block() as block:
+                state = self._run(body, arguments[1:] + fixed)
+                self._op(
+                    "prim.Loop.condition",
+                    [self._truth(*self._run(condition, state + fixed)), *state],
+                )
+            made = self.b.generic(
+                "torch.prim.Loop",
+                head + operands[: len(results)],
+                results,
+                [region(block, arguments)],
+            )
         self.values.update(zip(call.results, made, strict=True))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -32,7 +33,12 @@ class Meta:
 
     @property
     def type(self) -> TensorType:
-        return TensorType(DTYPES[self.dtype], self.shape)
+        """A complex tensor has a further axis, for its two parts."""
+        return TensorType(DTYPES[self.dtype], self.shape + (2,) * self.dtype.is_complex)
+
+    @property
+    def type_strides(self) -> Shape:
+        return (*(2 * step for step in self.strides), 1) if self.dtype.is_complex else self.strides
 
 
 @dataclass(eq=False, slots=True)
@@ -51,6 +57,10 @@ class Call:
     results: tuple[Tensor | None, ...]
     """The op's results, flattened; then the new value of each tensor that it writes to."""
     source: Source | None
+    number: Any = None
+    """The size or the scalar that it reads out of a tensor, if it is an `item`."""
+    regions: tuple[Trace, ...] = ()
+    """Those of a `cond` or a `while_loop`, whose `args` are just its tensors."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +84,10 @@ class Trace:
         for call in self.calls:
             args = ", ".join(map(repr, map_leaves(name, call.args)))
             where = f" at {json.dumps(call.source.file)}:{call.source.line}" if call.source else ""
-            lines.append(f"{', '.join(map(define, call.results))} = {call.op}({args}){where}")
+            lines.append(
+                f"{', '.join(map(define, call.results)) or name(call.number)} = {call.op}({args}){where}"
+            )
+            lines += [textwrap.indent(str(region), "  ") for region in call.regions]
         return "\n".join([*lines, f"return {', '.join(map(name, self.outputs))}"])
 
 
@@ -88,6 +101,8 @@ class Unsupported:
 
     what: str
     source: Source | None
+    whole_graph: bool = False
+    """Whether PyTorch cannot run just this, and must run all the rest too."""
 
 
 class CannotTraceError(Exception):

@@ -9,7 +9,7 @@ import numpy as np
 
 from rushlight.ir.graph import Primitive, equal, require
 from rushlight.ir.pointwise import widened
-from rushlight.ir.primitives import exact, require_axes, without
+from rushlight.ir.primitives import exact, ints, require_axes, without
 from rushlight.ir.sizes import Size
 from rushlight.ir.types import Array, DType, TensorType
 
@@ -137,3 +137,30 @@ class SearchSorted(Primitive):
             before = (probe > x if self.right else probe >= x) | (low == high)
             low, high = np.where(before, low, middle + 1), np.where(before, middle, high)
         return low
+
+
+@dataclass(frozen=True)
+class Sort(Primitive):
+    """The positions, along the last axis, of the first `count` elements in order, as i64.
+
+    Equal elements keep their order, and NaN is the greatest.
+    """
+
+    count: Size
+    descending: bool
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        (x,) = operands
+        require(x.rank > 0, "it has no axis")
+        return TensorType(DType.i64, (*x.shape[:-1], self.count))
+
+    def preconditions(self, *operands: TensorType) -> Iterable[Size]:
+        return self.count, operands[0].shape[-1] - self.count
+
+    def evaluate(self, *operands: Array) -> Array:
+        x = widened(operands[0])
+        if self.descending:
+            order = x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable")[..., ::-1]
+        else:
+            order = np.argsort(x, kind="stable")
+        return np.asarray(order[..., : ints([self.count])[0]])

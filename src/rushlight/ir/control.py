@@ -37,9 +37,6 @@ class Control(Primitive):
     def has_effect(self) -> bool:
         return any(node.op.has_effect for graph in self.regions() for node in graph.nodes)
 
-    def preconditions(self, *operands: TensorType) -> Iterable[Size]:
-        return (margin for graph in self.regions() for margin in graph.preconditions())
-
 
 @dataclass(frozen=True)
 class Call(Control):
@@ -51,6 +48,9 @@ class Call(Control):
 
     def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
         return _result_types(self.body, operands)
+
+    def preconditions(self, *operands: TensorType) -> Iterable[Size]:
+        return self.body.preconditions()
 
     def evaluate(self, *operands: Array) -> tuple[Array, ...]:
         return tuple(interpret(self.body, (), operands))

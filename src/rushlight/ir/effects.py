@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from rushlight.ir.graph import Primitive, require
-from rushlight.ir.sizes import Size
+from rushlight.ir.sizes import Size, Symbol, symbols
 from rushlight.ir.types import Array, DType, TensorType
+
+SEED = Symbol("_seed", 0, 2**63 - 1)
+"""Passed like a size, and drawn anew for each call. Random ops hash it."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,9 @@ class AsSize(Effect):
     """Gives a symbol the value of an i64 of rank 0, for the nodes that follow."""
 
     size: Size
+
+    def defined(self) -> Iterable[Symbol]:
+        return symbols(self.size)
 
     def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
         require(operands == (TensorType(DType.i64, ()),), "not an i64 of rank 0")

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from rushlight.errors import InternalError
-from rushlight.ir.sizes import Expr, Shape, Size, Symbol, bounds, known_le
+from rushlight.ir.sizes import Expr, Shape, Size, Symbol, bounds, known_le, symbols
 from rushlight.ir.types import Array, DType, TensorType
 
 
@@ -51,6 +51,10 @@ class Primitive:
 
     def attributes(self) -> dict[str, Any]:
         return {f.name: getattr(self, f.name) for f in fields(self) if f.repr}
+
+    def defined(self) -> Iterable[Symbol]:
+        """The symbols that it gives values to."""
+        return ()
 
     def regions(self) -> list[Graph]:
         return [value for value in self.attributes().values() if isinstance(value, Graph)]
@@ -200,13 +204,21 @@ class Graph:
             for region in node.op.regions():
                 yield from region.walk()
 
+    def late_symbols(self) -> set[Symbol]:
+        """Those that its own nodes define."""
+        return {symbol for node in self.nodes for symbol in node.op.defined()}
+
     def preconditions(self) -> dict[Size, Node]:
-        """The sizes that a call must not make negative, each with a node that relies on it."""
+        """The sizes that a call must not make negative, each with a node that relies on it.
+
+        Those that depend on data, and those in branches and loops, are left until they are reached.
+        """
+        late = self.late_symbols()
         found: dict[Size, Node] = {}
         for node in self.nodes:
             for margin in node.op.preconditions(*(operand.type for operand in node.operands)):
                 found.setdefault(margin, node)
-        return {margin: node for margin, node in found.items() if not known_le(0, margin)}
+        return {m: node for m, node in found.items() if not (known_le(0, m) or symbols(m) & late)}
 
     def __str__(self) -> str:
         from rushlight.ir.text import graph_text

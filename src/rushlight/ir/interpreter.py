@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from rushlight.ir.binding import bind
-from rushlight.ir.effects import AsSize
 from rushlight.ir.graph import Graph, Node, Value, require
 from rushlight.ir.sizes import Symbol
 from rushlight.ir.types import Array
@@ -33,8 +32,7 @@ def interpret(graph: Graph, sizes: Sequence[int], inputs: Sequence[Array]) -> li
     kept = set(graph.outputs)
     for node in graph.nodes:
         operands = [arrays[operand] for operand in node.operands]
-        if isinstance(node.op, AsSize) and isinstance(node.op.size, Symbol):
-            bound[node.op.size] = int(operands[0])
+        bound.update((symbol, int(operands[0])) for symbol in node.op.defined())
         results = run_node(node, operands, bound)
         arrays.update(zip(node.results, results, strict=True))
         for operand in set(node.operands) - kept:

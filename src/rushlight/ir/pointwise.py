@@ -99,7 +99,7 @@ FUNCTIONS: dict[str, Function] = {
 
 def widened(array: Array) -> Array:
     """An array of a half type as f32; any other as it is."""
-    half = array.dtype in (DType.f16.numpy, DType.bf16.numpy)
+    half = array.itemsize == 2 and array.dtype.kind not in "iu"
     return array.astype(np.float32) if half else array
 
 

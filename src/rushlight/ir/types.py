@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import builtins
 import enum
+import functools
+import importlib
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
@@ -20,25 +21,30 @@ Number: TypeAlias = bool | int | float
 class DType(enum.Enum):
     """An element type. Its kind is b(ool), i (signed), u(nsigned) or f(loat)."""
 
-    bool = "b", np.bool_
-    i8 = "i", np.int8
-    i16 = "i", np.int16
-    i32 = "i", np.int32
-    i64 = "i", np.int64
-    u8 = "u", np.uint8
-    u16 = "u", np.uint16
-    u32 = "u", np.uint32
-    u64 = "u", np.uint64
-    f16 = "f", np.float16
-    bf16 = "f", ml_dtypes.bfloat16
-    f32 = "f", np.float32
-    f64 = "f", np.float64
+    bool = "b", "bool"
+    i8 = "i", "int8"
+    i16 = "i", "int16"
+    i32 = "i", "int32"
+    i64 = "i", "int64"
+    u8 = "u", "uint8"
+    u16 = "u", "uint16"
+    u32 = "u", "uint32"
+    u64 = "u", "uint64"
+    f16 = "f", "float16"
+    bf16 = "f", "bfloat16"
+    f32 = "f", "float32"
+    f64 = "f", "float64"
 
-    def __init__(self, kind: str, scalar: type) -> None:
-        self.kind = kind
-        self.numpy: np.dtype[Any] = np.dtype(scalar)
-        self.bytes = self.numpy.itemsize
+    def __init__(self, kind: str, numpy_name: str) -> None:
+        self.kind, self.numpy_name = kind, numpy_name
+        self.bytes = 2 if numpy_name == "bfloat16" else np.dtype(numpy_name).itemsize
         self.is_float = kind == "f"
+
+    @functools.cached_property
+    def numpy(self) -> np.dtype[Any]:
+        if self is DType.bf16:  # It can take over a second to import, so it waits until needed.
+            importlib.import_module("ml_dtypes")
+        return np.dtype(self.numpy_name)
 
     def __repr__(self) -> str:
         return self.name
@@ -48,7 +54,7 @@ class DType(enum.Enum):
 
     @staticmethod
     def of(array: Array) -> DType:
-        return _BY_NUMPY[array.dtype]
+        return _by_numpy(array.dtype)
 
     @property
     def compute(self) -> DType:
@@ -91,7 +97,9 @@ class DType(enum.Enum):
         return float(rounded) if self.is_float else rounded.item()
 
 
-_BY_NUMPY = {dtype.numpy: dtype for dtype in DType}
+@functools.cache
+def _by_numpy(given: np.dtype[Any]) -> DType:
+    return {dtype.numpy_name: dtype for dtype in DType}[given.name]
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,8 +1,7 @@
 """The verifier: the contract between the front end, the passes and the targets."""
 
-from rushlight.ir.effects import AsSize
 from rushlight.ir.graph import Graph, require, result_types, sizes_within
-from rushlight.ir.sizes import Symbol, symbols
+from rushlight.ir.sizes import Symbol
 
 
 def verify(graph: Graph, outer: frozenset[Symbol] = frozenset()) -> Graph:
@@ -24,8 +23,7 @@ def verify(graph: Graph, outer: frozenset[Symbol] = frozenset()) -> Graph:
         require(defined.isdisjoint(node.results), f"{name} defines a value again")
         types = tuple(result.type for result in node.results)
         require(types == result_types(node.op, node.operands), f"{name} has the wrong result type")
-        if isinstance(node.op, AsSize):
-            declared |= symbols(node.op.size)
+        declared.update(node.op.defined())
         for attribute in node.op.attributes().values():
             if isinstance(attribute, Graph):
                 verify(attribute, frozenset(declared))

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 from rushlight.ir import primitives as p
 from rushlight.ir import sizes
-from rushlight.ir.composites import ArgReduce, Attention, MeanVar, Softmax
+from rushlight.ir.composites import ArgReduce, Attention, MeanVar, Softmax, Sort
 from rushlight.ir.control import Call
 from rushlight.ir.graph import Node, Value
 from rushlight.ir.sizes import Axis, Shape, Size
+from rushlight.ir.types import DType
 from rushlight.loops.builder import NestBuilder, converted, run_stride, strides_like
 from rushlight.loops.elements import guarded, within, zero
 from rushlight.loops.expressions import Apply, Expression, Load
@@ -129,6 +130,8 @@ def claims(node: Node) -> bool:
     """Whether a node is lowered as it is. An attention must have the sizes that its nest needs."""
     if isinstance(node.op, Attention):
         return all(size not in (0, 1) for x in node.operands[:3] for size in x.shape[2:])
+    if isinstance(node.op, Sort):
+        return node.operands[0].dtype is DType.i64 and not node.op.descending
     return not isinstance(node.op, ArgReduce | MeanVar | Softmax | Call)
 
 

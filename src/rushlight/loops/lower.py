@@ -5,10 +5,10 @@ from __future__ import annotations
 from rushlight.errors import InternalError
 from rushlight.ir import ops, sizes
 from rushlight.ir import primitives as p
-from rushlight.ir.composites import Attention
+from rushlight.ir.composites import Attention, Sort
 from rushlight.ir.effects import Check, Extern
 from rushlight.ir.graph import Graph, Layout, Node, Value, reachable
-from rushlight.ir.sizes import Axis, Shape
+from rushlight.ir.sizes import Axis, Shape, Size
 from rushlight.ir.types import Array, DType
 from rushlight.loops import contractions
 from rushlight.loops.builder import NestBuilder, strides_like
@@ -24,6 +24,7 @@ from rushlight.loops.nests import (
     Nest,
     RunningTotal,
     ScatteredWrite,
+    Sorting,
     axes_over,
 )
 
@@ -105,6 +106,8 @@ def _lower_node(nests: NestBuilder, node: Node, used: set[Value]) -> None:
             _reduce_window(nests, op, node.operands[0], node.results[0])
         case p.Scan() as op:
             _scan(nests, op, node.operands[0], node.results[0])
+        case Sort(kept):
+            _sort(nests, kept, node.operands[0], node.results[0])
         case p.Concat(axis):
             _concat(nests, axis, node.results[0])
         case p.UpdateSlice(starts, steps):
@@ -173,6 +176,14 @@ def _scan(nests: NestBuilder, op: p.Scan, x: Value, result: Value) -> None:
             value=element,
             source=nests.source,
         )
+    )
+
+
+def _sort(nests: NestBuilder, kept: Size, x: Value, result: Value) -> None:
+    (axes, row), along = axes_over(x.shape[:-1], "i"), Axis("r0", x.shape[-1])
+    key, write = nests.elements.read(x, (*row, along)), nests.allocate(result).at((*row, along))
+    nests.steps.append(
+        Sorting(axes=axes, inner=(along,), kept=kept, write=write, value=key, source=nests.source)
     )
 
 

@@ -90,6 +90,13 @@ class RunningTotal(Computation):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
+class Sorting(Computation):
+    """Writes the positions of the `kept` least i64 values along the one inner axis, in order."""
+
+    kept: Size
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class ScatteredWrite(Computation):
     """Writes into a buffer that already holds something, at positions that it looks up."""
 

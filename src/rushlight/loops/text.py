@@ -60,6 +60,8 @@ def _nest_text(nest: n.Nest, name: Namer) -> str:
         case n.Reduction() | n.RunningTotal():
             kind = "reduce" if isinstance(nest, n.Reduction) else "scan"
             body = f"{kind}_{nest.combiner}({show(nest.value)})"
+        case n.Sorting():
+            body = f"positions_of_least({nest.kept}, {show(nest.value)})"
         case n.ScatteredWrite():
             where = ", ".join(f"{_loops([axis])} is {show(at)}" for axis, at in nest.positions)
             body = f"scatter_{nest.combiner or 'set'}({show(nest.value)}) where {where}"

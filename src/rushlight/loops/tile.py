@@ -21,6 +21,7 @@ from rushlight.loops.nests import (
     LoopProgram,
     Nest,
     Reduction,
+    Sorting,
     Tiling,
 )
 
@@ -37,6 +38,8 @@ def tile(program: LoopProgram) -> LoopProgram:
 
 
 def _tiled(kernel: Kernel) -> Kernel:
+    if isinstance(kernel.nests[0], Sorting):
+        return kernel
     if kernel.anchor is None:
         kernel = _merged(_split(kernel))
     elif isinstance(kernel.anchor, Contraction):

@@ -7,16 +7,25 @@ from collections.abc import Callable
 
 from rushlight.ir import primitives as p
 from rushlight.ir.binding import inline
-from rushlight.ir.composites import ArgReduce, Attention, MeanVar, SearchSorted, Softmax
+from rushlight.ir.composites import ArgReduce, Attention, MeanVar, SearchSorted, Softmax, Sort
 from rushlight.ir.control import Call
 from rushlight.ir.graph import Graph, Node
 from rushlight.ir.pointwise import Map
-from rushlight.passes.expansions import arithmetic, composites, doubling, indexed, windows
+from rushlight.passes.expansions import arithmetic, composites, doubling, indexed, sorting, windows
 from rushlight.passes.rewrite import Replacement, rewrite
 
 
 def expand(graph: Graph, claims: Callable[[Node], bool]) -> Graph:
-    return rewrite(graph, lambda node: None if claims(node) else expansion(node, loops=True))
+    """For a target that has loop nests, and sorts integers."""
+
+    def rule(node: Node) -> Replacement:
+        if claims(node):
+            return None
+        if isinstance(node.op, Sort):
+            return sorting.integer_keys(node.op, node.operands[0])
+        return expansion(node, loops=False)
+
+    return rewrite(graph, rule)
 
 
 def expansion(node: Node, loops: bool) -> Replacement:
@@ -35,6 +44,8 @@ def expansion(node: Node, loops: bool) -> Replacement:
             return composites.attention(causal, *operands)
         case SearchSorted(right):
             return doubling.search_sorted(operands[0], operands[1], right, loops)
+        case Sort() as op:
+            return sorting.by_counting(op, operands[0])
         case p.Scan(combiner, axis):
             return doubling.scan(operands[0], combiner, axis, loops)
         case p.Reduce(combiner, axes):

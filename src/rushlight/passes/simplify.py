@@ -10,7 +10,7 @@ from rushlight.ir.effects import Check
 from rushlight.ir.graph import Graph, Node, Primitive, Value, apply, make_node
 from rushlight.ir.interpreter import run_node
 from rushlight.ir.pointwise import Convert, Map, Pointwise, Select
-from rushlight.ir.sizes import product
+from rushlight.ir.sizes import Size, product
 from rushlight.ir.types import DType
 from rushlight.passes.rewrite import rewrite
 
@@ -127,6 +127,13 @@ def _movement(node: Node) -> Value | None:
                 return ops.broadcast(x.operands[0], result.shape)
         case (p.Reshape(shape), p.Constant()) if x.rank == 0:
             return ops.broadcast(x, shape)
+        case (p.Slice(starts, steps, shape), p.Concat(axis)) if set(steps) == {1}:
+            # Taking out again a piece that was just put in.
+            start: Size = 0
+            for piece in x.operands:
+                if (starts, shape) == (ops.replaced([0] * x.rank, axis, start), piece.shape):
+                    return piece
+                start += piece.shape[axis]
         case (p.Slice(starts, steps, shape), p.UpdateSlice()):
             # Reading back what was just written.
             if x.op == p.UpdateSlice(starts, steps) and x.operands[1].shape == shape:

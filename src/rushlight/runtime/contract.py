@@ -10,7 +10,6 @@ from typing import Any, TypeAlias
 
 from rushlight.errors import InputError
 from rushlight.ir.binding import bind
-from rushlight.ir.effects import AsSize
 from rushlight.ir.graph import Graph
 from rushlight.ir.interpreter import interpret
 from rushlight.ir.readings import Reading, readings
@@ -31,6 +30,8 @@ class Argument:
 
     name: str
     expected: TensorType | Size | Fixed
+    is_complex: bool = False
+    """Whether the tensor's last axis stands for the two parts of a complex number."""
 
 
 Described: TypeAlias = tuple[DType | str, tuple[int, ...]] | Fixed
@@ -83,8 +84,7 @@ class Contract:
             self._check_size(reading.position, actual, bound, symbol)
         results = interpret(self.numbers, [bound[s] for s in self.numbers.symbols], [])
         for node in self.numbers.nodes:
-            if isinstance(node.op, AsSize) and isinstance(node.op.size, Symbol):
-                bound[node.op.size] = int(results.pop(0))
+            bound.update((symbol, int(results.pop(0))) for symbol in node.op.defined())
         for position in range(len(actual)):
             self._check_size(position, actual, bound)
         for margin, text in self.guards.items():
@@ -133,7 +133,7 @@ class Contract:
         """The contract for these sizes alone, which have passed `check`."""
         arguments = tuple(replace(x, expected=bind(x.expected, bound)) for x in self.arguments)
         numbers = bind(self.numbers, bound)
-        defined = sum(isinstance(node.op, AsSize) for node in self.numbers.nodes)
+        defined = len(self.numbers.late_symbols())
         return Contract(arguments, {}, Graph.of((), (), numbers.outputs[defined:]))
 
 
@@ -151,7 +151,8 @@ def _sizes_of(argument: Argument, given: Described) -> Sequence[int]:
             raise InputError(f"{name} must be a tensor, not {type(given.value).__name__}")
         dtype, shape = given
         if dtype is not expected.dtype:
-            raise InputError(f"{name} has the dtype {dtype}, but must have {expected.dtype}")
+            wanted = f"{'complex ' * argument.is_complex}{expected.dtype}"
+            raise InputError(f"{name} has the dtype {dtype}, but must have {wanted}")
         if len(shape) != expected.rank:
             raise InputError(
                 f"{name} has the shape {list(shape)}, but must have rank {expected.rank}"

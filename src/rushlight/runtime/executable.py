@@ -6,23 +6,25 @@ import copy
 import functools
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias, cast
 
 import numpy as np
 
 from rushlight.errors import InputError
 from rushlight.ir.binding import bind
-from rushlight.ir.sizes import Shape, Size
+from rushlight.ir.effects import SEED
+from rushlight.ir.sizes import Shape, Size, Symbol
 from rushlight.ir.types import Array, DType, TensorType
 from rushlight.runtime.contract import Contract, Described, Fixed
 from rushlight.runtime.program import Runnable, may_overlap_itself
+from rushlight.runtime.staged import StagedProgram
 
 Ints: TypeAlias = tuple[int, ...]
 _MOST_REMEMBERED_SIZES = 1024
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Placed:
     """A tensor's type and its place in memory, in elements."""
 
@@ -38,6 +40,8 @@ class Result:
     fresh: bool
     position: int
     view: Placed | None = None
+    form: str = "tensor"
+    """Or "complex" if its last axis holds the two parts of such numbers, or "number"."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +80,10 @@ class Library(Protocol):
 
     def view(self, base: Any, dtype: DType, shape: Ints, strides: Ints, offset: int) -> Any: ...
 
+    def as_complex(self, pairs: Any) -> Any: ...
+
+    def seed(self) -> int: ...
+
     def wrote(self, x: Any) -> None: ...
 
     def threads(self) -> int: ...
@@ -89,8 +97,14 @@ def describe(
     arrays = []
     for argument, leaf in zip(contract.arguments, leaves, strict=True):
         array = library.array(argument.name, leaf)
-        described.append(Fixed(leaf) if array is None else (DType.of(array), array.shape))
-        arrays += [] if array is None else [array]
+        if array is None:
+            described.append(Fixed(leaf))
+            continue
+        as_expected = (array.dtype.kind == "c") == argument.is_complex
+        if as_expected and argument.is_complex:
+            array = array[..., None].view(array.real.dtype)
+        described.append((DType.of(array) if as_expected else str(array.dtype), array.shape))
+        arrays.append(array)
     return described, arrays
 
 
@@ -98,11 +112,14 @@ def describe(
 class _Sized:
     """All of a call that depends on its sizes alone."""
 
-    sizes: list[int]
-    inputs: list[tuple[DType, Ints, Ints]]
-    fresh: list[tuple[DType, Ints, Ints]]
-    views: dict[Placed, tuple[DType, Ints, Ints, int]]
+    bound: dict[Symbol, int]
     numbers: list[Any]
+    places: dict[Placed, Any] = field(default_factory=dict)
+
+    def of(self, x: Placed) -> tuple[DType, Ints, Ints, int]:
+        if x not in self.places:
+            self.places[x] = x.type.dtype, *bind((x.type.shape, x.strides, x.offset), self.bound)
+        return cast(tuple[DType, Ints, Ints, int], self.places[x])
 
 
 class Executable:
@@ -135,22 +152,6 @@ class Executable:
         twin._reset()
         return twin
 
-    def _work_out(self, described: Sequence[Described]) -> _Sized:
-        bound, numbers = self._contract.check(described)
-
-        def concrete(x: Placed) -> Any:
-            return x.type.dtype, *bind((x.type.shape, x.strides, x.offset), bound)
-
-        convention = self._convention
-        views = (x.view for x in convention.results if isinstance(x, Result))
-        return _Sized(
-            [bound[symbol] for symbol in self._code.symbols],
-            [concrete(x)[:3] for x in convention.inputs],
-            [concrete(x)[:3] for x in convention.fresh],
-            {view: concrete(view) for view in views if view},
-            [number.item() for number in numbers],
-        )
-
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         library, convention = self._library, self._convention
         leaves = library.flatten(args, kwargs)
@@ -159,23 +160,24 @@ class Executable:
         if (sized := self._sized.get(key)) is None:
             if len(self._sized) >= _MOST_REMEMBERED_SIZES:
                 self._sized.clear()
-            sized = self._sized[key] = self._work_out(described)
+            bound, numbers = self._contract.check(described)
+            sized = self._sized[key] = _Sized(bound, [number.item() for number in numbers])
         if convention.written:
             self._check_writes(arrays, sized)
 
         tensors = [leaves[k] for k in self._tensors]
         usable, addresses, copies = tensors.copy(), [], {}
-        for k, (array, wanted) in enumerate(zip(arrays, sized.inputs, strict=True)):
+        for k, (array, wanted) in enumerate(
+            zip(arrays, map(sized.of, convention.inputs), strict=True)
+        ):
             if _lies_as(array, wanted[2]):
                 addresses.append(array.ctypes.data)
                 continue
-            usable[k], address = library.empty(*wanted)
+            usable[k], address = library.empty(*wanted[:3])
             addresses.append(address)
             copies[k] = cast(Array, library.array("", usable[k]))
             np.copyto(copies[k], array)
-        fresh = [library.empty(*wanted) for wanted in sized.fresh]
-        addresses += [*self._held, *(address for _, address in fresh)]
-        self._code.run(sized.sizes, addresses, library.threads())
+        fresh, sized = self._run(sized, addresses + self._held)
         for k in convention.written:
             if k in copies:
                 np.copyto(arrays[k], copies[k])
@@ -183,10 +185,16 @@ class Executable:
 
         @functools.cache  # A tensor that is returned twice is one object.
         def tensor(result: Result) -> Any:
-            if result.view is None:
-                return fresh[result.position][0] if result.fresh else tensors[result.position]
-            base = fresh[result.position][0] if result.fresh else usable[result.position]
-            return library.view(base, *sized.views[result.view])
+            if result.view is not None:
+                return library.view(
+                    (fresh if result.fresh else usable)[result.position], *sized.of(result.view)
+                )
+            x = (fresh if result.fresh else tensors)[result.position]
+            return {
+                "tensor": lambda: x,
+                "complex": lambda: library.as_complex(x),
+                "number": x.item,
+            }[result.form]()
 
         return library.unflatten(
             [
@@ -199,12 +207,30 @@ class Executable:
             ]
         )
 
+    def _run(self, sized: _Sized, inputs: list[int]) -> tuple[list[Any], _Sized]:
+        """The fresh outputs, and the sizes with those that depend on data among them."""
+        library, code = self._library, self._code
+        fresh: list[tuple[Any, int]] = []
+        sizes = [library.seed() if s is SEED else sized.bound[s] for s in code.symbols]
+
+        def allocate(learnt: dict[Symbol, int] | None = None) -> list[int]:
+            nonlocal sized
+            sized = _Sized(sized.bound | learnt, sized.numbers) if learnt else sized
+            fresh.extend(library.empty(*sized.of(x)[:3]) for x in self._convention.fresh)
+            return [address for _, address in fresh]
+
+        if isinstance(code, StagedProgram):
+            code.run_then_allocate(sizes, inputs, library.threads(), allocate)
+        else:
+            code.run(sizes, inputs + allocate(), library.threads())
+        return [tensor for tensor, _ in fresh], sized
+
     def _check_writes(self, arrays: Sequence[Array], sized: _Sized) -> None:
         names = [self._contract.arguments[k].name for k in self._tensors]
         for k in self._convention.written:
             array, strides, but = (
                 arrays[k],
-                sized.inputs[k][2],
+                sized.of(self._convention.inputs[k])[2],
                 f"the program writes to {names[k]}, but",
             )
             if not array.flags.writeable:

@@ -63,7 +63,8 @@ class Interface:
 def _linker() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler()
+    # The older linker maps each section apart, and aborts if two lie over 2 GiB from each other.
+    return llvm.create_lljit_compiler(use_jit_link=True)
 
 
 def link(code: bytes, name: str) -> Any:

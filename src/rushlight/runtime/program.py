@@ -7,7 +7,9 @@ from typing import Protocol
 
 import numpy as np
 
-from rushlight.ir.sizes import Shape, Symbol, evaluate
+from rushlight.errors import InputError
+from rushlight.ir.graph import Node
+from rushlight.ir.sizes import Shape, Size, Symbol, evaluate
 from rushlight.ir.types import Array, TensorType
 
 
@@ -37,3 +39,14 @@ def may_overlap_itself(shape: Sequence[int], strides: Sequence[int]) -> bool:
             return True
         reach += (size - 1) * step
     return False
+
+
+def check_preconditions(preconditions: Mapping[Size, Node], sizes: Mapping[Symbol, int]) -> None:
+    """PyTorch's guards miss some of what its kernels check, such as the size of an update."""
+    for margin, node in preconditions.items():
+        if evaluate(margin, sizes) < 0:
+            shapes = [[evaluate(n, sizes) for n in x.shape] for x in node.operands + node.results]
+            where = f" at {node.source}" if node.source else ""
+            raise InputError(
+                f"the sizes {' and '.join(map(str, shapes))} do not fit together{where}"
+            )

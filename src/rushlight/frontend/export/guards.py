@@ -15,7 +15,7 @@ from rushlight.frontend import compat
 from rushlight.frontend.recorder import Recorder
 from rushlight.frontend.symbols import Scalar, symbol_of
 from rushlight.ir import ops
-from rushlight.ir.effects import AsSize
+from rushlight.ir.effects import SEED
 from rushlight.ir.formulas import Formulas, nonzero
 from rushlight.ir.graph import Graph
 from rushlight.ir.sizes import Expr, Size, Symbol, known_le, product, symbols, terms, total
@@ -35,7 +35,7 @@ def declared_symbols(program: ExportedProgram, shape_env: Any) -> dict[Any, Symb
         if symbol.is_Symbol and (hint := compat.symbol_facts(shape_env, symbol)[2]) is not None:
             name = names.get(symbol, "")
             low = sympy.Integer(0) if span.lower == 2 and not name else span.lower
-            taken = re.fullmatch(r"(s|u|derived|rounded)\d+", name) or name in map(
+            taken = re.fullmatch(r"(s|u|derived|rounded)\d+|_.*", name) or name in map(
                 str, declared.values()
             )
             usable = name.isascii() and name.isidentifier() and not taken
@@ -72,8 +72,9 @@ def contract_of(
     known, shape_env = recorder.symbols, recorder.symbols.shape_env
     bare = Contract(tuple(arguments), {}, Graph.of((), (), ()))
     conditions = compat.guards_of(shape_env) if shape_env else []
+    conditions = [x for x in conditions if not known.depends_on_data(x)]
     mentioned = [*conditions, *(x.expression for x in numbers if isinstance(x, Scalar))]
-    mentioned += known.originals.values()
+    mentioned += [x for x in known.originals.values() if not known.depends_on_data(x)]
     names = {s.name: known.convert(s) for x in mentioned for s in x.free_symbols}
     formulas = Formulas(names | {k: v for x in arguments for k, v in _spellings(x).items()})
     for symbol, original in list(known.originals.items()):
@@ -105,9 +106,9 @@ def contract_of(
         else ops.as_value(x, DType.i64)
         for x in numbers
     ]
-    defined = [node.op.size for node in formulas.definitions if isinstance(node.op, AsSize)]
+    defined = [symbol for node in formulas.definitions for symbol in node.op.defined()]
     available = {*bare.readings, *defined}
-    if missing := set(graph.symbols) - available:
+    if missing := set(graph.symbols) - available - {SEED}:
         listing = ", ".join(sorted(str(known.originals.get(symbol, symbol)) for symbol in missing))
         raise UnsupportedError(f"Rushlight cannot work out {listing} from the arguments' sizes")
     # What is left out concerns strides, of which the Graph knows nothing.

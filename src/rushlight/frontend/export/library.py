@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -12,7 +12,7 @@ from rushlight.errors import InputError
 from rushlight.frontend import compat
 from rushlight.frontend.compat import pytree
 from rushlight.frontend.export.sources import Exported
-from rushlight.frontend.tensors import DTYPES, TORCH_DTYPES, strided_view, to_array
+from rushlight.frontend.tensors import DTYPES, TORCH_DTYPES, draw_seed, strided_view, to_array
 from rushlight.ir.types import Array, DType
 from rushlight.runtime.executable import Ints
 
@@ -75,8 +75,8 @@ class TorchLibrary:
                 f"{name} must be a dense tensor on the CPU, not {x.layout} on {x.device}"
             )
         if compat.is_plain(x):
-            return to_array(x)
-        resolved = to_array(x.resolve_neg().clone())
+            return x.numpy(force=True) if x.is_complex() else to_array(x)
+        resolved = cast(Array, self.array(name, x.resolve_neg().resolve_conj().clone()))
         resolved.flags.writeable = False
         return resolved
 
@@ -86,6 +86,12 @@ class TorchLibrary:
 
     def view(self, base: Any, dtype: DType, shape: Ints, strides: Ints, offset: int) -> Any:
         return strided_view(base, TORCH_DTYPES[dtype], shape, strides, offset)
+
+    def as_complex(self, pairs: Any) -> Any:
+        return torch.view_as_complex(pairs)
+
+    def seed(self) -> int:
+        return draw_seed()
 
     def wrote(self, x: Any) -> None:
         torch.autograd.graph.increment_version(x)

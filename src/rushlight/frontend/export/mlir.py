@@ -11,6 +11,7 @@ from typing import Any
 
 import safetensors
 import safetensors.torch
+import torch
 
 from rushlight.errors import InputError, UnsupportedError
 from rushlight.files import replacing
@@ -21,7 +22,7 @@ from rushlight.frontend.tensors import to_tensor
 from rushlight.frontend.trace import Unsupported
 from rushlight.ir import ops
 from rushlight.ir.binding import inline
-from rushlight.ir.effects import AsSize
+from rushlight.ir.effects import SEED, AsSize
 from rushlight.ir.graph import Graph, Value, make_node, sizes_within
 from rushlight.ir.readings import readings
 from rushlight.ir.sizes import Expr, Symbol
@@ -33,9 +34,10 @@ from rushlight.targets.mlir.write import EMITTERS, write_mlir
 _NUMBER_TYPES = {bool: DType.bool, int: DType.i64, float: DType.f64}
 
 
-def _passed(snapshot: Snapshot) -> list[Argument]:
-    """Tensors, and the integers that may vary."""
-    return [x for x in snapshot.contract.arguments if isinstance(x.expected, TensorType | Expr)]
+def _passed(snapshot: Snapshot, seeded: bool = True) -> list[Argument]:
+    """Tensors, the integers that may vary, and a seed if there are random ops."""
+    passed = [x for x in snapshot.contract.arguments if isinstance(x.expected, TensorType | Expr)]
+    return passed + [Argument("seed", SEED)] * (seeded and snapshot.draws)
 
 
 def _entry_results(
@@ -91,6 +93,7 @@ def _refuse_doubles(snapshot: Snapshot) -> None:
     doubles = [
         Unsupported(call.source.op if call.source else str(call.op), call.source)
         for call in snapshot.trace.calls
+        if call.op is not torch.ops.aten.scalar_tensor.default
         if any(result and result.meta.type.dtype is DType.f64 for result in call.results)
     ]
     if doubles:
@@ -104,7 +107,7 @@ def to_text(snapshot: Snapshot, dialect: str, with_weights: bool, entry: str = "
         )
     inside = snapshot.weights if with_weights else ()
     held = snapshot.state + snapshot.weights[len(inside) :]
-    passed, contract = _passed(snapshot), snapshot.contract
+    passed, contract = _passed(snapshot, seeded=dialect != "torch"), snapshot.contract
     names = [*(x.name for x in passed), *(x.names[0] for x in held)]
     constants = [x.array for x in inside]
     if dialect == "tosa":

@@ -29,6 +29,7 @@ from rushlight.frontend.tensors import to_array
 from rushlight.frontend.torch_dialect import known_calls
 from rushlight.frontend.trace import Meta, Trace, Unsupported
 from rushlight.ir.binding import bind
+from rushlight.ir.effects import SEED
 from rushlight.ir.graph import Graph
 from rushlight.ir.sizes import Expr, Symbol, dense_order, dense_strides
 from rushlight.ir.types import Array
@@ -65,6 +66,11 @@ class Snapshot:
     weights: tuple[Held, ...]
     externs: tuple[Unsupported, ...]
     library: TorchLibrary
+
+    @property
+    def draws(self) -> bool:
+        """Whether it needs a seed."""
+        return SEED in self.graph.symbols
 
     def fixed(self, bound: Mapping[Symbol, int]) -> Snapshot:
         def placed(x: Placed) -> Placed:
@@ -126,7 +132,7 @@ def _ties(held: Mapping[int, tuple[str, torch.Tensor]]) -> dict[int, int]:
 
 
 def _placed(meta: Meta) -> Placed:
-    return Placed(meta.type, meta.strides, meta.offset)
+    return Placed(meta.type, meta.type_strides, meta.offset * (1 + meta.dtype.is_complex))
 
 
 class _Reader:
@@ -161,9 +167,21 @@ class _Reader:
             functionaliser.assign(target, value)
         return results
 
+    def _read_late(self, result: Any) -> Any:
+        """A number that depends on data comes out of the code as a tensor."""
+        known = self._recorder.symbols
+        late = isinstance(result, Scalar) and known.depends_on_data(result.expression)
+        if late or (isinstance(result, Expr) and any(map(known.is_late, result.symbols))):
+            return replace(self._capture.functionaliser.as_tensor(result), is_number=True)
+        return result
+
     def _returned(self, result: Any) -> Any:
         """A caller may be handed a view of its own dense tensor, but never one of the model's."""
-        if not isinstance(result, Alias) or result.argument is None:
+        if not isinstance(result, Alias):
+            return result
+        if result.meta.dtype.is_complex or result.storage.value.meta.dtype.is_complex:
+            return self._capture.functionaliser.copy(result)
+        if result.argument is None:
             return result
         root = result.storage.value.meta
         viewable = not result.views or dense_order(root.shape, root.strides) is not None
@@ -182,11 +200,14 @@ class _Reader:
 
     def snapshot(self, keep: Collection[compat.OpOverload], dump: Dump) -> Snapshot:
         results, copy = self._user_results(), self._capture.functionaliser.copy
+        results = [*map(self._read_late, results)]
         shared = {id(x): self._returned(x) for x in results}
         values = [copy(x) for x in results if isinstance(x, Alias)]
         trace, signature = self._capture.close(([shared[id(x)] for x in results], values))
         dump.stage("aten", trace)
         graph, externs = import_trace(trace, signature.layout, self._recorder, {}, keep)
+        if obstacles := [x for x in externs if x.whole_graph]:
+            raise UnsupportedError(f"Rushlight cannot export:{list_of(obstacles)}")
         trace = known_calls(trace, self._recorder, keep)
 
         tensors, written = self._tensors(), signature.mutated
@@ -215,7 +236,11 @@ class _Reader:
                 position = (
                     result.position if result.fresh else self._arguments.index(result.position)
                 )
-                return Result(result.fresh, position, _placed(result.view) if result.view else None)
+                paired = result.fresh and signature.fresh[position].dtype.is_complex
+                form = "number" if result.as_number else "complex" if paired else "tensor"
+                return Result(
+                    result.fresh, position, _placed(result.view) if result.view else None, form
+                )
             if isinstance(result, Expr | Scalar):
                 numbers.append(result)
                 return Number(len(numbers) - 1)
@@ -225,7 +250,9 @@ class _Reader:
         targets = tuple(place for place, k in enumerate(self._arguments) if k in written)
         convention = Convention(
             tuple(
-                Placed(m.type, dense_strides(m.shape, dense_order(m.shape, m.strides)))
+                Placed(
+                    m.type, dense_strides(m.type.shape, dense_order(m.type.shape, m.type_strides))
+                )
                 for m in metas
             ),
             tuple(map(_placed, signature.fresh[: count - len(values)])),
@@ -246,7 +273,7 @@ def _argument(name: str, leaf: Any) -> Argument:
     if isinstance(leaf, Scalar):
         raise UnsupportedError(f"Rushlight cannot export {name}, a float or a bool that varies")
     if isinstance(leaf, Alias):
-        return Argument(name, leaf.meta.type)
+        return Argument(name, leaf.meta.type, leaf.meta.dtype.is_complex)
     return Argument(name, leaf if isinstance(leaf, Expr) else Fixed(leaf))
 
 

@@ -6,6 +6,7 @@ from rushlight.frontend.rules import (  # noqa: F401
     bessel,
     contraction,
     convolution,
+    counting,
     distances,
     elementary,
     factories,
@@ -20,10 +21,12 @@ from rushlight.frontend.rules import (  # noqa: F401
     pointwise,
     pooling,
     quantisation,
+    random,
     recurrent,
     reductions,
     resampling,
     sampling,
+    sorting,
     special,
 )
 from rushlight.frontend.rules.registry import RULES

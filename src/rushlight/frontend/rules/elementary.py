@@ -92,7 +92,7 @@ def _erfc(x: Value) -> Value:
     return ops.convert(select(ops.gt(wide, start), tail, sub(1, ops.erf(wide))), x.dtype)
 
 
-def _hypot(a: Value, b: Value) -> Value:
+def hypot(a: Value, b: Value) -> Value:
     a, b = absolute(a), absolute(b)
     long = ops.maximum(a, b)
     ratio = select(ops.eq(long, 0), 0, div(ops.minimum(a, b), long))
@@ -117,10 +117,13 @@ _TABLE: dict[Any, Callable[..., Value]] = {
     aten.log2: _logarithm(2),
     aten.log10: _logarithm(10),
     aten.erfc: _erfc,
-    aten.hypot: _hypot,
+    aten.hypot: hypot,
     aten.copysign: _copysign,
     aten.fmax: _ignoring_nan(ops.maximum),
     aten.fmin: _ignoring_nan(ops.minimum),
+    aten.angle: lambda x: select(
+        ops.ne(x, x), x, select(ops.lt(x, 0), ops.as_value(math.pi, x.dtype), 0)
+    ),
     aten.frac: lambda x: sub(x, ops.pointwise("trunc", x)),
 }
 for _op, _function in _TABLE.items():

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rushlight.frontend.rules.pointwise import floor_quotient, mul
-from rushlight.frontend.rules.registry import Checker, aten, rule
+from rushlight.frontend.rules.registry import Checker, Definer, aten, rule
 from rushlight.frontend.rules.windows import take
 from rushlight.ir import ops
 from rushlight.ir.composites import SearchSorted
@@ -282,13 +282,12 @@ def masked_scatter(
 
 
 @rule(aten.repeat_interleave.Tensor)
-def repeat_positions(repeats: Value, total: Size | None, *, check: Checker) -> Any:
-    if total is None:
-        return NotImplemented
-    counts = ops.convert(repeats, DType.i64)
+def repeat_positions(
+    repeats: Value, _total: Any, *, out: TensorType, check: Checker, define: Definer
+) -> Value:
+    counts, (total,) = ops.convert(repeats, DType.i64), out.shape
     check(ops.ge(counts, 0), RuntimeError, "repeats can not be negative")
-    fits = ops.eq(ops.reduce(counts, "add", [0]), total)
-    check(fits, RuntimeError, "output_size is not the sum of repeats")
+    define(total, ops.reduce(counts, "add", [0]))
     ends = apply(Scan("add", 0), counts)
     return ops.convert(apply(SearchSorted(right=True), ends, ops.iota([total])), repeats.dtype)
 

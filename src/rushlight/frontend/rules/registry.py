@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -26,17 +27,33 @@ class Checker(Protocol):
     def __call__(self, condition: Value, error: type[Exception], message: str) -> None: ...
 
 
+class Definer(Protocol):
+    def __call__(self, number: Any, value: Value) -> None:
+        """Give a size or a scalar that depends on data its value, from one of rank 0."""
+
+
+@dataclass(frozen=True)
 class Context:
     """A rule receives each of these attributes that it names as a keyword-only parameter."""
 
-    def __init__(self, call: Call) -> None:
-        self._call = call
-        self.effects: list[Node] = []
+    call: Call
+    effects: list[Node]
+    define: Definer
+    stream: Callable[[], int]
+    """Gives a number that no other random op of the graph has."""
+
+    @property
+    def number(self) -> Any:
+        return self.call.number
+
+    @property
+    def has_generator(self) -> bool:
+        return any(isinstance(arg, torch.Generator) for arg in self.call.args)
 
     @property
     def outs(self) -> list[TensorType]:
         """The types that PyTorch gives the results."""
-        return [result.meta.type for result in self._call.results if result]
+        return [result.meta.type for result in self.call.results if result]
 
     @property
     def out(self) -> TensorType:
@@ -45,7 +62,7 @@ class Context:
     @property
     def channels_last(self) -> bool:
         """Whether the first argument is dense in eager, with its second axis innermost."""
-        meta = self._call.args[0].meta
+        meta = self.call.args[0].meta
         strides = dense_strides(meta.shape, [0, *range(2, len(meta.shape)), 1])
         return all(
             n == 1 or a == b for n, a, b in zip(meta.shape, meta.strides, strides, strict=True)
@@ -64,11 +81,11 @@ class Context:
             return 1 if isinstance(arg, Expr) else arg
 
         with compat.real_tensors():
-            return DTYPES[torch.result_type(*map(example, self._call.args[:2]))]
+            return DTYPES[torch.result_type(*map(example, self.call.args[:2]))]
 
     def check(self, condition: Value, error: type[Exception], message: str) -> None:
         """Make the compiled code raise unless the condition holds everywhere."""
-        where = f" ({self._call.source})" if self._call.source else ""
+        where = f" ({self.call.source})" if self.call.source else ""
         self.effects.append(make_node(Check(error, message + where), condition))
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from rushlight.ir.sizes import Size, Symbol
 from rushlight.loops.dependences import buffers_of
 from rushlight.loops.expressions import Buffer
-from rushlight.loops.nests import AttentionNest, Contraction, Kernel
+from rushlight.loops.nests import AttentionNest, Contraction, Kernel, Sorting
 from rushlight.loops.text import kernel_text
 from rushlight.targets.cpu.attention import attention_kernel
 from rushlight.targets.cpu.contraction import contraction_kernel
@@ -16,6 +16,7 @@ from rushlight.targets.cpu.fused import fused_kernel
 from rushlight.targets.cpu.indices import Indices
 from rushlight.targets.cpu.llvm import I32, I64, PTR, VOID, Module, Register
 from rushlight.targets.cpu.machine import Machine
+from rushlight.targets.cpu.sorting import sorting_kernel
 from rushlight.targets.cpu.tasks import Tasks
 
 
@@ -69,12 +70,14 @@ class Kernels:
             evaluate.attach(
                 buffer, b.load(PTR, b.offset(frame, I64, slot)), buffer not in evaluate.produced
             )
-        match kernel.anchor:
+        match kernel.nests[0]:
             case Contraction() as nest:
                 contraction_kernel(evaluate, kernel, nest, tasks)
             case AttentionNest() as nest:
                 attention_kernel(evaluate, kernel, nest, tasks)
-            case None:
+            case Sorting() as nest:
+                sorting_kernel(evaluate, nest, tasks)
+            case _:
                 fused_kernel(evaluate, kernel, tasks)
         b.finish()
         return KernelFunction(name, tasks, evaluate.scratch_bytes)

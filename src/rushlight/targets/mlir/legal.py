@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from rushlight.errors import UnsupportedError
-from rushlight.ir.effects import Check, Extern
+from rushlight.ir.effects import AsSize, Check, Extern
 from rushlight.ir.graph import Graph, Node
 from rushlight.ir.pointwise import Map
 from rushlight.passes.rewrite import Replacement, rewrite
@@ -42,5 +42,7 @@ def _culprit(node: Node) -> str:
 def _needs(node: Node) -> str:
     if isinstance(node.op, Extern):
         return "it has no rule"
+    if isinstance(node.op, AsSize):
+        return "it needs a size, or a random seed, that is not the size of an argument"
     name = node.op.function if isinstance(node.op, Map) else type(node.op).__name__
     return f"it needs {name} on {', '.join(str(x.type) for x in node.operands or node.results)}"

@@ -59,6 +59,9 @@ class SizeWriter:
         self._axes = {x.shape[axis]: (x, axis) for x, axis in reversed(places)}
         self._readings = readings([x.shape[axis] for x, axis in places])
 
+    def knows(self, symbol: Symbol) -> bool:
+        return symbol in self._readings or symbol in self.defined
+
     def size(self, size: Size) -> Ssa:
         if isinstance(size, int):
             return self.size_constant(size)

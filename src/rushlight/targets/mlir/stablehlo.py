@@ -9,15 +9,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from rushlight.ir import ops
 from rushlight.ir import primitives as p
+from rushlight.ir.composites import Sort
 from rushlight.ir.control import Call, Control, If, While
 from rushlight.ir.effects import AsSize
-from rushlight.ir.graph import Graph, Node, Value
+from rushlight.ir.graph import Graph, Node, Value, apply
 from rushlight.ir.pointwise import Bitcast, Convert, Map, Pointwise, Select
 from rushlight.ir.sizes import Shape, Size, clamp
 from rushlight.ir.types import Array, DType
 from rushlight.passes.expand import expansion
-from rushlight.passes.expansions import indexed, windows
+from rushlight.passes.expansions import indexed, sorting, windows
 from rushlight.passes.rewrite import Replacement
 from rushlight.targets.mlir import legal
 from rushlight.targets.mlir.emitter import Emitter, View, conversion_steps
@@ -62,6 +64,9 @@ def _claims(node: Node) -> bool:
     match node.op:
         case Map("erf" | "trunc"):
             return False
+        case Sort(count, descending):
+            x = node.operands[0]
+            return x.dtype is DType.i64 and not descending and count == x.shape[-1]
         case p.UpdateSlice(steps=steps):
             return set(steps) <= {1}
         case p.Scatter():
@@ -75,6 +80,11 @@ def _claims(node: Node) -> bool:
 def _lower(node: Node) -> Replacement:
     if isinstance(node.op, p.Windowed) and _has_fixed_steps(node.op):
         return windows.padded_first(node.op, *node.operands)
+    if isinstance(op := node.op, Sort):
+        (x,) = node.operands
+        if op.count == x.shape[-1]:
+            return sorting.integer_keys(op, x)
+        return ops.slice_axis(apply(Sort(x.shape[-1], op.descending), x), -1, 0, op.count)
     return expansion(node, loops=True)
 
 
@@ -238,6 +248,8 @@ class StableHlo(Emitter):
                 return self._op(
                     "dynamic_update_slice", [*operands, *map(self.size, starts)], result
                 )
+            case Sort():
+                return self._sort(operands[0])
             case p.Reverse(axes):
                 return self._op("reverse", operands, result, dimensions=integers(axes))
             case p.Concat(axis):
@@ -317,6 +329,18 @@ class StableHlo(Emitter):
         return self.generic(
             f"stablehlo.{name}", [x, start], x.dtype, result.shape, body, **properties
         )
+
+    def _sort(self, keys: Tensor) -> Tensor:
+        last = len(keys.shape) - 1
+        positions = self._sized("iota", [], DType.i64, keys.shape, iota_dimension=last)
+        scalars = [self.tensor(self.b.fresh("tensor<i64>"), DType.i64, ()) for _ in range(4)]
+        with self.b.block(isolated=True) as block:
+            self._return([self._function("lt", *scalars[:2])])
+        types, order = [keys.type] * 2, [region(block, scalars)]
+        results = self.b.generic(
+            "stablehlo.sort", [keys, positions], types, order, dimension=last, is_stable="true"
+        )
+        return self.tensor(results[1], DType.i64, keys.shape)
 
     def _index_vectors(self, indices: Sequence[Value]) -> Tensor:
         if len(indices) == 1:

@@ -1,0 +1,69 @@
+"""Cuts a graph where data decides a size or what runs next, into pieces that are straight lines."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from rushlight.ir import primitives as p
+from rushlight.ir.binding import inline
+from rushlight.ir.control import If, While
+from rushlight.ir.effects import AsSize
+from rushlight.ir.graph import Graph, Node, Value, reachable
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Its graph's inputs stand for `reads` in the whole, and its outputs for `makes`."""
+
+    graph: Graph
+    reads: tuple[Value, ...]
+    makes: tuple[Value, ...]
+    barrier: Node | None
+    """What follows it. The last piece has none, and makes the outputs of the whole."""
+
+
+def is_barrier(node: Node) -> bool:
+    return isinstance(node.op, AsSize | If | While)
+
+
+def _is_free(node: Node) -> bool:
+    """Whether a later piece had better repeat it than read its result."""
+    views = p.Broadcast | p.Reshape | p.Respell | p.Transpose | p.Slice | p.Reverse
+    return isinstance(node.op, p.Constant | p.Iota | p.SizeValue | views)
+
+
+def split(graph: Graph) -> Iterator[Piece]:
+    """Each piece does only what its barrier needs, and the effects that come before that."""
+    held, known = set(graph.inputs), list(graph.symbols)
+    pending = [node for node in graph.nodes if node.op.has_effect or is_barrier(node)]
+    done: set[Node] = set()
+
+    def unheld(values: Sequence[Value]) -> list[Node | None]:
+        return [value.node for value in values if value not in held]
+
+    def piece(nodes: Sequence[Node], makes: Sequence[Value], barrier: Node | None) -> Piece:
+        used = [*(x for node in nodes for x in node.operands), *makes]
+        first = graph.inputs if barrier is None else ()
+        reads = tuple(
+            dict.fromkeys([*first, *(x for x in used if x in held and x.node not in nodes)])
+        )
+        inputs = [Value(value.type) for value in reads]
+        part = Graph((), reads, tuple(nodes), tuple(makes))
+        return Piece(Graph.of(known, inputs, *inline(part, inputs)), reads, tuple(makes), barrier)
+
+    for barrier in [node for node in pending if is_barrier(node)]:
+        cut = pending.index(barrier)
+        effects, pending = pending[:cut], pending[cut + 1 :]
+        nodes = reachable([*effects, *unheld(barrier.operands)], stop=done.__contains__)
+        done.update(node for node in nodes if not _is_free(node))
+        done.add(barrier)
+        later = reachable([*pending, *unheld(graph.outputs)], stop=done.__contains__)
+        wanted = {*graph.outputs, *(x for node in later for x in node.operands)}
+        kept = [x for node in nodes if node in done for x in node.results if x in wanted]
+        makes = list(dict.fromkeys([*kept, *(x for x in barrier.operands if x not in held)]))
+        yield piece(nodes, makes, barrier)
+        held.update(kept, barrier.results)
+        known += barrier.op.defined()
+    nodes = reachable([*pending, *unheld(graph.outputs)], stop=done.__contains__)
+    yield piece(nodes, graph.outputs, None)
