@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-pretrained conformance fuzz bench bench-export
+.PHONY: demo test test-long conformance fuzz bench bench-export
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -14,14 +14,15 @@ test: .venv/installed-dev .venv/tosa/installed
 	$(BIN)/lint-imports
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --maxprocesses 8
 
-test-pretrained: .venv/installed-dev .venv/tosa/installed
-	$(BIN)/pytest -q -m pretrained
+test-long: .venv/installed-dev .venv/tosa/installed
+	$(BIN)/pytest -q -m 'pretrained or slow'
 
 conformance: .venv/installed-dev .venv/tosa/installed
 	PYTHONPATH=tests $(BIN)/python -m conformance $(ARGS)
 
 fuzz: .venv/installed-dev
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto tests/targets/cpu/test_random_graphs.py --graphs 5000
+	PYTHONPATH=tests $(BIN)/python -m fuzzing $(ARGS)
 
 bench: .venv/installed-dev
 	$(BIN)/python benchmarks/run.py $(ARGS)

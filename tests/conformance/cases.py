@@ -118,7 +118,7 @@ class _Runner:
         kind = {**kinds, WrongAnswerError: "wrong"}.get(type(error), "error")
         named = f"{type(error).__name__}: " if kind == "error" else ""
         self.outcomes.append(Outcome(kind, named + _brief(error)))
-        if self.verbose:
+        if self.verbose and kind != "untraceable":
             lines = traceback.format_exception(error)[-5:]
             detail = lines if kind == "error" else [str(error)[:600]]
             print(f"{self.case.entry}: {kind} on {sample}\n{''.join(detail)}", flush=True)

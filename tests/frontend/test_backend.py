@@ -37,6 +37,12 @@ def liar(x: torch.Tensor) -> torch.Tensor:
     return x[1:].clone()
 
 
+@torch.library.custom_op("rushlight_tests::positives", mutates_args=())
+def positives(x: torch.Tensor) -> torch.Tensor:
+    return x[x > 0]
+
+
+positives.register_fake(lambda x: x.new_empty(torch.library.get_ctx().new_dynamic_size()))
 for op in (triple, liar):
     op.register_fake(torch.empty_like)
 
@@ -116,16 +122,16 @@ def test_an_extern_result_of_the_wrong_size_is_refused(target):
 
 
 def beyond_the_graph(x):
-    picked = x[x > 0]
-    return triple(picked), torch.fft.rfft(x).abs()
+    blocks = torch.ops.rushlight_tests.positives(x)
+    return triple(blocks), x.to(torch.float8_e5m2).float()
 
 
 def test_what_the_graph_cannot_hold_is_named_too():
     x = torch.randn(9)
     with pytest.raises(rushlight.UnsupportedError) as caught:
         compile_with(beyond_the_graph, options={"fallback": "error"})(x)
-    assert line_of(beyond_the_graph, "x > 0") in str(caught.value)
-    assert all(word in str(caught.value) for word in ("depends on data", "complex64", "triple"))
+    assert line_of(beyond_the_graph, "positives") in str(caught.value)
+    assert all(word in str(caught.value) for word in ("depends on data", "float8", "triple"))
     with pytest.warns(FallbackWarning, match="whole graph"):
         assert_same(compile_with(beyond_the_graph)(x), beyond_the_graph(x))
 
@@ -294,14 +300,6 @@ def test_python_integers_do_not_wrap(target):
         return x + (seed * 6364136223846793005 + 1) % 1000003
 
     check(function, (torch.ones(3), 12345), (torch.ones(5), 987654321), target=target)
-
-
-def test_a_number_read_from_a_tensor_is_named():
-    def function(x):
-        return x * (x.sum().item() + 1)
-
-    with pytest.raises(rushlight.UnsupportedError, match="depends on data"):
-        Compiled(function)(torch.ones(3))
 
 
 def test_a_failed_call_leaves_no_half_done_work_in_an_input(target):

@@ -15,6 +15,7 @@ import torch
 from rushlight.frontend import compat
 from rushlight.frontend.trace import CannotTraceError
 from rushlight.ir import ops, sizes
+from rushlight.ir.formulas import Formulas
 from rushlight.ir.graph import Value
 from rushlight.ir.sizes import Expr, Size, Symbol
 from rushlight.ir.types import DType
@@ -165,6 +166,11 @@ class Symbols:
             return sizes.product([self.convert(args[0])] * int(args[1]))
         if name == "Identity":
             return self.convert(args[0])
+        if name == "Piecewise" and all(s.is_integer for s in expression.free_symbols):
+            names = {s.name: self.convert(s) for s in expression.free_symbols}
+            formulas = Formulas(names)
+            size = formulas.size(compat.python_text(expression))
+            return None if formulas.definitions else size
         if name in ("FloorToInt", "CeilToInt", "TruncToInt") and (ratio := self._ratio(args[0])):
             top, bottom = ratio
             if name == "CeilToInt":

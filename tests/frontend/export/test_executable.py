@@ -62,7 +62,7 @@ def product():
         ((torch.ones(4, 3, device="meta"), torch.ones(6, 5), True), "left must be .* on the CPU"),
         (
             (torch.ones(4, 3), torch.ones(6, 5).cfloat(), True),
-            "right has the dtype torch.complex64",
+            "right has the dtype complex64",
         ),
         ((torch.ones(4, 3),), "right is missing"),
         ((torch.ones(4, 3), torch.ones(6, 5), True, 1), "3 arguments by position, not 4"),

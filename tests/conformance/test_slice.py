@@ -1,0 +1,29 @@
+"""A seeded slice of the sweeps, which `make conformance` runs whole."""
+
+import random
+
+import pytest
+import torch
+
+from conformance import entries, ledger
+from conformance.cases import Case, run_case
+
+
+@pytest.mark.parametrize(
+    ("sweep", "count"),
+    [
+        ("cpu static float32", 16),
+        ("cpu dynamic float32", 6),
+        ("cpu static int64", 6),
+        ("stablehlo dynamic float32", 4),
+        ("tosa static float32", 4),
+    ],
+)
+def test_outcomes_are_those_in_the_ledger(sweep, count):
+    known, settings = ledger.read_ledger(), sweep.split()
+    for name in random.Random(sweep).sample(entries.names(getattr(torch, settings[2])), count):
+        case = Case(*settings, name)
+        outcome, expected = run_case(case, most_samples=3), ledger.expected_kind(known, case)
+        # A few samples of an entry in the ledger may well pass.
+        assert outcome.kind in (expected, "pass", "untraceable"), (case, outcome)
+        assert outcome.kind == "pass" or expected != "pass", (case, outcome)

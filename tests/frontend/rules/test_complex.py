@@ -1,0 +1,65 @@
+import pytest
+import torch
+from exporting import check_export, export_dynamic
+from harness import assert_same, check
+
+
+def rotary(x, angles):
+    pairs = torch.view_as_complex(x.reshape(*x.shape[:-1], -1, 2))
+    return torch.view_as_real(pairs * torch.polar(torch.ones_like(angles), angles)).flatten(2)
+
+
+def rotary_calls():
+    return [(torch.randn(b, n, 2 * d), torch.randn(n, d)) for b, n, d in [(2, 3, 4), (5, 7, 6)]]
+
+
+def test_rotary_embeddings(target):
+    check(rotary, *rotary_calls(), target=target)
+
+
+def test_rotary_embeddings_in_each_dialect(dialect):
+    check_export(rotary, *rotary_calls(), dialect=dialect)
+
+
+def arithmetic(a, b, r):
+    sums = a + b, a - 2j, 1 - a, -a + r, a.sum(0), a.cumsum(1), torch.where(r > 0, a, b)
+    products = a * b, a * r * (1 + 2j), a / b, 1 / b, a**2, a @ b.mT, a * b.conj()
+    parts = a.abs(), a.angle(), a.real + b.imag, a.exp(), a.sqrt(), a == b, torch.complex(r, r * 2)
+    moved = torch.cat([a, b])[1::2].t(), a[[1, 0]], r.to(a.dtype), torch.ones_like(a)
+    return sums, products, parts, moved
+
+
+def complex_calls(dtype):
+    shapes = [(3, 4), (5, 9)]
+    return [
+        (*torch.randn(2, *s, dtype=dtype).clone(), torch.randn(s, dtype=dtype.to_real()))
+        for s in shapes
+    ]
+
+
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128], ids=str)
+def test_arithmetic(target, dtype):
+    check(arithmetic, *complex_calls(dtype), target=target)
+
+
+def test_complex_arguments_and_results_of_an_executable():
+    calls = complex_calls(torch.complex64)
+    run = export_dynamic(arithmetic, calls[0]).compile()
+    a, b, r = calls[1]
+    assert_same(run(a.t().contiguous().t(), b.conj(), r), arithmetic(a, b.conj(), r))
+
+
+def test_writes_through_the_parts(target):
+    def function(z):
+        z.imag.mul_(2)
+        z[0] += 1j
+        return z.real
+
+    check(function, *[(torch.randn(n, 3, dtype=torch.complex64),) for n in (2, 5)], target=target)
+
+
+def test_a_transform_is_left_to_pytorch_alone(target):
+    def function(x):
+        return torch.fft.irfft(torch.fft.rfft(x.sin()) * 2j).abs()
+
+    check(function, (torch.randn(3, 8),), target=target, dynamic=False, fallback="allow")

@@ -1,0 +1,71 @@
+import pytest
+import torch
+from exporting import check_export, export_dynamic
+from harness import Compiled, assert_same, check
+
+import rushlight
+
+
+def masks(x):
+    chosen = x > 0.5
+    picked, cleared = x[chosen], x.clone()
+    cleared[chosen] = picked * 2
+    rows = x[chosen[:, 0]]
+    return torch.nonzero(chosen), picked.sum(), picked, cleared, rows, x.masked_select(chosen[0])
+
+
+def mask_calls():
+    return [(torch.randn(4, 5),), (torch.randn(7, 3),), (torch.zeros(2, 6),)]
+
+
+def test_masks(target):
+    check(masks, *mask_calls(), target=target)
+
+
+def test_masks_exported():
+    calls = mask_calls()
+    run = export_dynamic(masks, calls[0]).compile()
+    assert_same([run(*args) for args in calls], [masks(*args) for args in calls])
+    check_export(masks, *calls[:2], dialect="linalg")
+    with pytest.raises(rushlight.UnsupportedError, match="not the size of an argument"):
+        export_dynamic(masks, calls[0]).to_mlir("tosa")
+
+
+def numbers(x, count):
+    n, scale, flag = count.item(), x.amax().item(), (x.sum() > 0).item()
+    torch._check(n >= 1)
+    torch._check(n <= x.shape[0])
+    return x[:n] * scale, torch.arange(n) + n, n * 2, scale / 2, flag
+
+
+def test_numbers_read_from_tensors(target):
+    calls = (torch.randn(5), torch.tensor(3)), (torch.randn(9), torch.tensor(9))
+    check(numbers, *calls, target=target)
+    exported = export_dynamic(numbers, calls[0]).compile(target)
+    assert_same(exported(*calls[1]), numbers(*calls[1]))
+    for run in (Compiled(numbers, target), exported):
+        for bad in (0, 6, -(2**40)):
+            with pytest.raises(RuntimeError):
+                run(torch.randn(5), torch.tensor(bad))
+
+
+def test_distinct_values_and_counts(target):
+    def function(x):
+        both = {"return_inverse": True, "return_counts": True}
+        flat = x.flatten()
+        found = x.unique(**both), x.unique(), flat.unique_consecutive(**both)
+        return found, flat.bincount(), flat.repeat_interleave(flat), x.nonzero_static(size=7)
+
+    check(function, (torch.randint(5, (4, 6)),), (torch.randint(9, (7, 2)),), target=target)
+    rows = (torch.randint(2, (9, 3)),)
+    check(lambda x: x.unique(dim=0, return_counts=True), rows, target=target, dynamic=False)
+
+
+def test_a_wrong_number_of_values_for_a_mask_raises(target):
+    def function(x, values):
+        return x.index_put((x > 0,), values)
+
+    compiled = Compiled(function, target)
+    assert compiled(torch.tensor([1.0, -1, 1]), torch.tensor([5.0, 6])).tolist() == [5, -1, 6]
+    with pytest.raises((RuntimeError, rushlight.InputError)):
+        compiled(torch.ones(400), torch.ones(2))

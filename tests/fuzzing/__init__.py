@@ -1,0 +1,1 @@
+"""Random PyTorch programs, on which eager, the interpreter and the CPU target must agree."""
