@@ -26,6 +26,17 @@ def _all_of(functions):
     return batch
 
 
+def _capture_is_wrong(functions, cases, dynamic):
+    """Whether Dynamo's graph raises even when PyTorch runs it, as when a size's range is wrong."""
+    torch.compiler.reset()
+    compiled = torch.compile(_all_of(functions), backend="eager", fullgraph=True, dynamic=dynamic)
+    try:
+        compiled([copies(case.tensors) for case in cases])
+    except RuntimeError:
+        return True
+    return False
+
+
 def native(functions, target, dynamic, fallback):
     graphs = []
 
@@ -48,7 +59,9 @@ def native(functions, target, dynamic, fallback):
         except torch._dynamo.exc.BackendCompilerFailed as error:
             raise error.inner_exception from None
         except Exception as error:
-            if not graphs:
+            if not graphs or (
+                isinstance(error, RuntimeError) and _capture_is_wrong(functions, cases, dynamic)
+            ):
                 raise UntraceableError(str(error)) from None
             raise
         for case, result, afterwards in zip(cases, results, groups, strict=True):

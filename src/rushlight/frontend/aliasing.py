@@ -30,7 +30,7 @@ from rushlight.frontend.trace import (
 )
 from rushlight.ir import ops
 from rushlight.ir.graph import Source
-from rushlight.ir.sizes import dense_order, dense_strides, flatten, known_le, product
+from rushlight.ir.sizes import Size, dense_order, dense_strides, flatten, known_le, product
 
 aten = torch.ops.aten
 
@@ -79,11 +79,22 @@ class Alias:
         return self.views[-1].meta if self.views else self.storage.value.meta
 
 
+@dataclass(frozen=True)
+class Reach:
+    """What an `as_strided` assumes of an argument, which each call must check."""
+
+    argument: int
+    starts_its_storage: bool
+    room: Size
+    """Not negative, if the view lies within the argument."""
+
+
 class Functionaliser:
     """Follows recipes on aliases, and gathers the functional calls that they amount to."""
 
     def __init__(self) -> None:
         self.calls: list[Call] = []
+        self.reaches: list[Reach] = []
         self.source: Source | None = None
         self._viewed: dict[tuple[Tensor, int], tuple[Tensor, View]] = {}
 
@@ -142,11 +153,13 @@ class Functionaliser:
         root = x.storage.value.meta
         order, count = dense_order(root.shape, root.strides), product(root.shape)
         last = meta.offset + flatten([size - 1 for size in meta.shape], meta.strides)
-        # The memory around an input is out of our sight, and so is the input's place within it.
-        outside = x.argument is not None and (explicit_offset or not known_le(last + 1, count))
-        outside |= root.offset != 0
-        if order is None or outside or x.storage.shared or root.dtype != meta.dtype:
+        room = count - 1 - last if 0 not in meta.shape else 0
+        outside = root.offset != 0 or known_le(room, -1) or x.storage.shared
+        if order is None or outside or root.dtype != meta.dtype:
             raise CannotTraceError("as_strided may reach beyond its operand")
+        # The memory around an input is out of our sight, and so is the input's place within it.
+        if x.argument is not None and (explicit_offset or not known_le(0, room)):
+            self.reaches.append(Reach(x.argument, explicit_offset, room))
         in_order = Meta.contiguous(root.dtype, [root.shape[axis] for axis in order])
         return (
             View(aten.permute.default, (order,), in_order, self.source),

@@ -15,7 +15,7 @@ from rushlight import pipeline
 from rushlight.dump import Dump
 from rushlight.errors import InputError, UnsupportedError
 from rushlight.frontend import compat
-from rushlight.frontend.calling import Caller
+from rushlight.frontend.calling import Caller, OutOfReachError
 from rushlight.frontend.capture import Capture
 from rushlight.frontend.importer import import_trace
 from rushlight.frontend.options import Options
@@ -142,7 +142,10 @@ class _Compilation:
         def call(*args: Any) -> Any:
             if compat.has_tangents(args):
                 return _in_pytorch(self._module, self._options, _TANGENTS, args)
-            results = run(args, [args[k] for k in positions] + attributes)
+            try:
+                results = run(args, [args[k] for k in positions] + attributes)
+            except OutOfReachError as error:
+                return _in_pytorch(self._module, self._options, str(error), args)
             if final_grad_mode is not None:
                 torch.set_grad_enabled(final_grad_mode)
             return results

@@ -26,6 +26,10 @@ Reader = Callable[[Sequence[Any]], Any]
 Ints = tuple[int, ...]
 
 
+class OutOfReachError(Exception):
+    """This call needs memory that the compiled code cannot see. Nothing has been run."""
+
+
 def symbol_readers(examples: Sequence[Any]) -> dict[Any, Reader]:
     """For each sympy symbol that a call's arguments give away, how to read it from them."""
     readers: dict[Any, Reader] = {}
@@ -83,7 +87,11 @@ class Caller:
         views = [r.view for r in results if isinstance(r, Returned) and r.view]
         metas = list(dict.fromkeys([*signature.fresh, *views]))
         self._conformed = functools.lru_cache(maxsize=256)(self._input_layouts)
-        sizes = [*results, *(s for m in metas for s in (*m.shape, *m.strides, m.offset))]
+        sizes = [
+            *results,
+            *(x.room for x in signature.reaches),
+            *(s for m in metas for s in (*m.shape, *m.strides, m.offset)),
+        ]
         needed = {s for size in sizes if isinstance(size, Expr) for s in size.symbols}
         self._staged = program if isinstance(program, StagedProgram) else None
         self._seed_place = program.symbols.index(SEED) if SEED in program.symbols else None
@@ -167,6 +175,10 @@ class Caller:
         self, args: Sequence[Any], tensors: list[torch.Tensor], given: Sequence[int] = ()
     ) -> Any:
         bound, sizes, allocations = self._bind(*[read(args) for read in self._readers], *given)
+        for reach in self._signature.reaches:
+            moved = reach.starts_its_storage and tensors[reach.argument].storage_offset()
+            if moved or evaluate(reach.room, bound) < 0:
+                raise OutOfReachError("as_strided that reaches beyond its operand")
         if self._seed_place is not None:
             sizes = [*sizes[: self._seed_place], draw_seed(), *sizes[self._seed_place :]]
         try:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rushlight.frontend.aliasing import Alias, Functionaliser, Storage
+from rushlight.frontend.aliasing import Alias, Functionaliser, Reach, Storage
 from rushlight.frontend.trace import Meta, Tensor, Trace, leaves, map_leaves
 from rushlight.ir.graph import Layout
 from rushlight.ir.sizes import dense_order
@@ -33,6 +33,7 @@ class Signature:
     """The inputs that the remaining outputs are written to."""
     results: Any
     """A tree of `Returned` tensors, sizes, scalars and constants."""
+    reaches: tuple[Reach, ...]
 
     @property
     def layout(self) -> Layout:
@@ -84,5 +85,6 @@ def close_trace(
         tuple(meta for _, meta in outputs),
         tuple(mutated),
         map_leaves(lambda leaf: described[leaf] if isinstance(leaf, Alias) else leaf, results),
+        tuple(functionaliser.reaches),
     )
     return trace, signature

@@ -146,7 +146,7 @@ _SPELLINGS: dict[OpOverload, Callable[..., Any]] = {
     ),
     aten.as_strided_scatter.default: _as_strided_scatter,
     aten.native_batch_norm.default: _batch_norm,
-    aten._native_batch_norm_legit.default: _batch_norm,
+    aten._native_batch_norm_legit.default: aten.native_batch_norm.default,
 }
 
 

@@ -109,7 +109,10 @@ def fuse(program: LoopProgram) -> LoopProgram:
         return replace(group.step, local=local)
 
     arguments = set(program.arguments)
-    return replace(program, steps=tuple(map(finished, _scheduled(groups))))
+    steps = map(finished, _scheduled(groups))
+    # A gather along an axis of size 1, say, leaves the kernel that made its index unread.
+    needed = (s for s in steps if isinstance(s, HostStep) or not s.local.issuperset(s.written))
+    return replace(program, steps=tuple(needed))
 
 
 def _latest_first(groups: set[_Group]) -> list[_Group]:

@@ -66,9 +66,10 @@ def contract_of(
     arguments: Sequence[Argument],
     graph: Graph,
     numbers: Sequence[Expr | Scalar],
+    rooms: Sequence[Size],
     recorder: Recorder,
 ) -> Contract:
-    """`numbers` are those among the results."""
+    """`numbers` are those among the results, and `rooms` the margins of each `as_strided`."""
     known, shape_env = recorder.symbols, recorder.symbols.shape_env
     bare = Contract(tuple(arguments), {}, Graph.of((), (), ()))
     conditions = compat.guards_of(shape_env) if shape_env else []
@@ -90,6 +91,8 @@ def contract_of(
     for text in (*map(compat.python_text, conditions), *compat.exported_guards(program)):
         if not re.search(r"\.(stride|storage_offset)\(", text):
             guards.setdefault(formulas.margin(text), plain(text))
+    for room in rooms:
+        guards.setdefault(room, f"{_inequality(room)} for as_strided")
     for size in sorted(known.divisors, key=str):
         guards.setdefault(nonzero(size), f"{size} != 0, which it divides by")
     for size in sorted(recorder.unsqueezed, key=str):

@@ -35,6 +35,8 @@ class TorchLibrary:
         )
         further = exported.parameters[len(names) :]
         self._positional = [*names, *itertools.takewhile(self._trees.__contains__, further)]
+        self.at_start: set[str] = set()
+        """The arguments whose storage the program counts in, from its start."""
         self._results = program.call_spec.out_spec
 
     def leaf_names(self) -> list[str]:
@@ -74,6 +76,8 @@ class TorchLibrary:
             raise InputError(
                 f"{name} must be a dense tensor on the CPU, not {x.layout} on {x.device}"
             )
+        if name in self.at_start and (x.storage_offset() or not x.is_contiguous()):
+            raise InputError(f"{name} must be contiguous and start its storage, for as_strided")
         if compat.is_plain(x):
             return x.numpy(force=True) if x.is_complex() else to_array(x)
         resolved = cast(Array, self.array(name, x.resolve_neg().resolve_conj().clone()))

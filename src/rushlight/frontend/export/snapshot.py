@@ -262,7 +262,15 @@ class _Reader:
         )
         library = TorchLibrary(self._exported)
         arguments = [*map(_argument, library.leaf_names(), self._leaves)]
-        contract = contract_of(self._program, arguments, graph, numbers, self._recorder)
+        rooms = [reach.room for reach in signature.reaches]
+        contract = contract_of(self._program, arguments, graph, numbers, rooms, self._recorder)
+        offsets = {reach.argument for reach in signature.reaches if reach.starts_its_storage}
+        if any(tensors[k][1].storage_offset() for k in offsets & tensors.keys()):
+            raise UnsupportedError("Rushlight cannot export as_strided of a weight that is a view")
+        pairs = zip(arguments, self._leaves, strict=True)
+        library.at_start = {
+            x.name for x, leaf in pairs if getattr(leaf, "argument", None) in offsets
+        }
         states, frozen = (tuple(_held(*tensors[k]) for k in side) for side in (state, weights))
         return Snapshot(
             graph, trace, {}, contract, convention, states, frozen, tuple(externs), library
