@@ -24,7 +24,7 @@ from rushlight.ir.ops import Operand, absolute, add, div, mul, select, sqrt, sub
 from rushlight.ir.primitives import Scan
 from rushlight.ir.sizes import Size
 from rushlight.ir.types import Array, DType, TensorType
-from rushlight.passes.expansions.doubling import _passes
+from rushlight.passes.expansions.doubling import passes
 
 _SAMPLES = 64
 
@@ -218,7 +218,7 @@ def logcumsumexp(x: Value, dim: int) -> Value:
         grown = add(sums, mul(earlier_sums, ops.exp(sub(earlier_peaks, peaks))))
         return [select(ops.lt(ops.iota(x.shape, axis), span), sums, grown)]
 
-    (sums,) = _passes(step, count, [ops.exp(sub(wide, peaks))], [peaks], loops=True)
+    (sums,) = passes(step, count, [ops.exp(sub(wide, peaks))], [peaks], loops=True)
     return ops.convert(add(ops.log(sums), peaks), x.dtype)
 
 

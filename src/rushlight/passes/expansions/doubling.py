@@ -13,7 +13,7 @@ LONGEST_AXIS = 2**31 - 1
 """What a target without loops assumes of a size that has no stated limit."""
 
 
-def _passes(
+def passes(
     step: Callable[..., Sequence[Value]],
     limit: Size,
     state: Sequence[Value],
@@ -47,7 +47,7 @@ def scan(x: Value, combiner: p.Combiner, axis: int, loops: bool) -> Value:
             earlier = ops.select(ops.lt(ops.iota(x.shape, axis), span), neutral, earlier)
         return [ops.pointwise(combiner, earlier, totals)]
 
-    return _passes(step, count, [x], [], loops)[0]
+    return passes(step, count, [x], [], loops)[0]
 
 
 def reduce(x: Value, combiner: p.Combiner, axes: Sequence[int]) -> Value:
@@ -74,4 +74,4 @@ def search_sorted(boundaries: Value, x: Value, right: bool, loops: bool) -> Valu
         return [low, ops.select(before, ops.minimum(ops.maximum(middle, 0), count), high)]
 
     ends = [ops.full(x.shape, end, DType.i64) for end in (0, count)]
-    return _passes(step, count + 1, ends, [boundaries, x], loops)[0]
+    return passes(step, count + 1, ends, [boundaries, x], loops)[0]
