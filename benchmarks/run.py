@@ -72,7 +72,11 @@ def race(name: str, compilers: list[str], dynamic: bool, rounds: int) -> dict[st
 
 def in_fresh_process(cache: str, function: str, *args: Any) -> Any:
     command = [sys.executable, __file__, "--child", json.dumps([function, args])]
-    environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache, "TMPDIR": cache}
+    environment = os.environ | {
+        "TORCHINDUCTOR_CACHE_DIR": cache,
+        "TMPDIR": cache,
+        "RUSHLIGHT_CACHE_DIR": cache,
+    }
     done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True)
     return json.loads(done.stdout.splitlines()[-1])
 

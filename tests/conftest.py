@@ -1,3 +1,4 @@
+import os
 from dataclasses import replace
 
 import pytest
@@ -9,6 +10,7 @@ from rushlight import pipeline
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("harness")
+os.environ["RUSHLIGHT_CACHE_DIR"] = os.devnull  # Every test compiles, unless it asks for a cache.
 
 
 @pytest.fixture(autouse=True)

@@ -14,10 +14,10 @@ T = TypeVar("T")
 class Dump:
     """Writes one compilation's stages into a new folder, or nothing if no dump was asked for."""
 
-    def __init__(self) -> None:
+    def __init__(self, wanted: bool = True) -> None:
         self._folder: Path | None = None
         self._count = 0
-        if root := os.environ.get("RUSHLIGHT_DUMP"):
+        if wanted and (root := os.environ.get("RUSHLIGHT_DUMP")):
             try:
                 os.makedirs(root, exist_ok=True)
                 number = len(os.listdir(root))
@@ -25,6 +25,10 @@ class Dump:
             except OSError as error:
                 raise InputError(f"cannot write to RUSHLIGHT_DUMP={root}: {error}") from None
         self._since = time.perf_counter()
+
+    @property
+    def is_wanted(self) -> bool:
+        return self._folder is not None
 
     def stage(self, name: str, result: T, suffix: str = "txt") -> T:
         """Record that a stage has just made `result`."""

@@ -1,11 +1,16 @@
 """A compilation's stages, in order, from the Graph on."""
 
 import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from rushlight.dump import Dump
 from rushlight.errors import UnsupportedError
 from rushlight.ir.control import Call
 from rushlight.ir.graph import Graph, Layout
+from rushlight.ir.sizes import dense_strides
+from rushlight.ir.text import fingerprint
+from rushlight.ir.types import Array, TensorType
 from rushlight.ir.verify import verify
 from rushlight.loops.contractions import claims
 from rushlight.loops.fuse import fuse
@@ -13,36 +18,85 @@ from rushlight.loops.lower import lower
 from rushlight.loops.memory import plan_memory
 from rushlight.loops.tile import tile
 from rushlight.passes.expand import expand
+from rushlight.passes.freeze import freeze
 from rushlight.passes.simplify import simplify
 from rushlight.passes.split import is_barrier
-from rushlight.runtime.native import NativeProgram
+from rushlight.runtime import cache, objects
+from rushlight.runtime.arena import aligned
+from rushlight.runtime.native import Interface, NativeProgram
 from rushlight.runtime.program import Runnable
 from rushlight.staging import compile_in_stages
 from rushlight.targets.cpu.assemble import assemble
 from rushlight.targets.cpu.entry import generate
-from rushlight.targets.cpu.machine import host
+from rushlight.targets.cpu.machine import Machine, host
 from rushlight.targets.reference import ReferenceProgram
 
 
 def compile_graph(graph: Graph, layout: Layout, target: str, dump: Dump) -> Runnable:
-    graph = dump.stage("graph", verify(graph))
-    graph = dump.stage("simplify", verify(simplify(graph)))
+    if target not in ("cpu", "reference"):
+        raise UnsupportedError(f"the {target!r} target is not available")
     if any(map(is_barrier, graph.walk())):
-        graph = expand(graph, lambda node: not isinstance(node.op, Call))
+        graph = expand(simplify(verify(graph)), lambda node: not isinstance(node.op, Call))
         return compile_in_stages(
             graph, layout, functools.partial(compile_graph, target=target, dump=dump)
         )
     if target == "reference":
-        return ReferenceProgram(graph, layout)
-    if target != "cpu":
-        raise UnsupportedError(f"the {target!r} target is not available")
+        return ReferenceProgram(_simplified(graph, dump), layout)
+    machine = host()
+    key = cache.key_of(*fingerprint(graph), repr((layout, machine)).encode())
+    if not dump.is_wanted and (found := cache.read(key)):
+        return NativeProgram(*objects.unpack(found, graph))
+    code, interface = _for_cpu(_simplified(graph, dump), layout, machine, dump)
+    cache.write(key, objects.pack(code, interface))
+    return NativeProgram(code, interface)
+
+
+def _simplified(graph: Graph, dump: Dump) -> Graph:
+    graph = dump.stage("graph", verify(graph))
+    return dump.stage("simplify", verify(simplify(graph)))
+
+
+def _for_cpu(graph: Graph, layout: Layout, machine: Machine, dump: Dump) -> tuple[bytes, Interface]:
     graph = dump.stage("expand", verify(simplify(expand(graph, claims))))
     loops = dump.stage("lower", lower(graph, layout))
     loops = dump.stage("fuse", fuse(loops))
     loops = dump.stage("tile", tile(loops))
     loops = dump.stage("memory", plan_memory(loops))
-    machine = host()
     module, interface = generate(loops, machine)
     dump.stage("llvm", module, suffix="ll")
-    code = dump.stage("object", assemble(module, machine), suffix="o")
-    return NativeProgram(code, interface)
+    return dump.stage("object", assemble(module, machine), suffix="o"), interface
+
+
+@dataclass(frozen=True)
+class FrozenCode:
+    """Code that takes some prepared values after its inputs, and the code that prepares them."""
+
+    each_call: Runnable
+    read: frozenset[int]
+    """The positions of the inputs that it still reads."""
+    _once: Runnable
+    _types: tuple[TensorType, ...]
+
+    def prepare(self, frozen_addresses: Sequence[int], thread_count: int) -> list[Array]:
+        arrays = [aligned(type) for type in self._types]
+        self._once.run([], [*frozen_addresses, *(x.ctypes.data for x in arrays)], thread_count)
+        return arrays
+
+
+def compile_frozen(
+    graph: Graph, layout: Layout, frozen: Sequence[int], target: str, dump: Dump
+) -> FrozenCode:
+    """`frozen` are the positions, in order, of the inputs that never change."""
+    graph = expand(simplify(verify(graph)), lambda node: not isinstance(node.op, Call))
+    parts = freeze(graph, frozen)
+    types = tuple(value.type for value in parts.once.outputs)
+    dense = tuple(dense_strides(type.shape) for type in types)
+    once = Layout(tuple(layout.input_strides[k] for k in frozen), dense)
+    each_call = replace(layout, input_strides=layout.input_strides + dense)
+    read = {*parts.each_call.outputs, *(x for node in parts.each_call.nodes for x in node.operands)}
+    return FrozenCode(
+        compile_graph(parts.each_call, each_call, target, dump),
+        frozenset(k for k, value in enumerate(graph.inputs) if value in read),
+        compile_graph(parts.once, once, target, Dump(wanted=False)),
+        types,
+    )

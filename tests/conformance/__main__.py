@@ -76,6 +76,7 @@ def chosen_cases(options):
 def warm_up(cases):
     """What the children would each have to import, or set up."""
     torch.set_num_threads(1)
+    os.environ["RUSHLIGHT_CACHE_DIR"] = os.devnull
     logging.disable(logging.CRITICAL)
     run_case(Case("cpu", "dynamic", "float32", "add"), 1)
     if any(case.target in targets.DIALECTS for case in cases):

@@ -56,6 +56,7 @@ def main():
     logging.disable(logging.CRITICAL)
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
+    os.environ["RUSHLIGHT_CACHE_DIR"] = os.devnull
     failure(generate(0))  # So that no child has to import what this does.
     seeds = range(options.first, options.first + options.count)
     if options.plant:

@@ -17,6 +17,7 @@ from rushlight.errors import InputError, UnsupportedError
 from rushlight.frontend import compat
 from rushlight.frontend.calling import Caller, OutOfReachError
 from rushlight.frontend.capture import Capture
+from rushlight.frontend.frozen import Prepared
 from rushlight.frontend.importer import import_trace
 from rushlight.frontend.options import Options
 from rushlight.frontend.overlap import Overlap, find_overlaps
@@ -24,6 +25,7 @@ from rushlight.frontend.recorder import Recorder
 from rushlight.frontend.rules import RULES
 from rushlight.frontend.symbols import Symbols
 from rushlight.frontend.trace import NeedsAotError, Unsupported, leaves
+from rushlight.ir.graph import sizes_within
 
 _TANGENTS = "forward-mode differentiation"
 
@@ -39,7 +41,8 @@ def backend(
         chosen = Options.parse(mode, options)
         if not _needs_autograd(module):
             with contextlib.suppress(NeedsAotError):
-                return _Compilation(module, chosen, from_aot=False).finish()
+                frozen = [*map(compat.is_weight, inputs)] if chosen.freeze else []
+                return _Compilation(module, chosen, from_aot=False, frozen=frozen).finish()
         return _through_aot(module, inputs, chosen)
     except (InputError, UnsupportedError) as error:
         # Dynamo would wrap the error in one of its own, or suppress it. The call that follows at
@@ -96,9 +99,18 @@ def _through_aot(
 class _Compilation:
     """One FX graph, on its way from capture to a function that runs it."""
 
-    def __init__(self, module: fx.GraphModule, options: Options, from_aot: bool) -> None:
+    def __init__(
+        self, module: fx.GraphModule, options: Options, from_aot: bool, frozen: Sequence[bool] = ()
+    ) -> None:
+        """`frozen` says of each input whether it is a weight that never changes."""
         self._module, self._options, self._from_aot = module, options, from_aot
         self._examples = [*map(compat.example_value, module.graph.find_nodes(op="placeholder"))]
+        tensors = (
+            x
+            for x, example in zip(frozen, self._examples, strict=False)
+            if isinstance(example, torch.Tensor)
+        )
+        self._frozen = [k for k, is_frozen in enumerate(tensors) if is_frozen]
         self._symbols = Symbols(compat.shape_env_of(self._examples))
         self._recorder = Recorder(self._symbols, whole=RULES)
         self._dump = Dump()
@@ -118,10 +130,26 @@ class _Compilation:
             self._options.report([*capture.obstacles, *externs], blocked)
         if blocked:
             return None
-        program = pipeline.compile_graph(graph, signature.layout, self._options.target, self._dump)
+        layout, target, prepared = signature.layout, self._options.target, None
+        static = (
+            k
+            for k in self._frozen
+            if not any(True for _ in sizes_within((graph.inputs[k].type, layout.input_strides[k])))
+        )
+        if frozen := [k for k in static if k not in signature.mutated and not overlaps]:
+            code = pipeline.compile_frozen(graph, layout, frozen, target, self._dump)
+            program, prepared = code.each_call, Prepared(code, frozen)
+        else:
+            program = pipeline.compile_graph(graph, layout, target, self._dump)
         given = [symbol for overlap in overlaps for symbol in overlap.symbols]
         return Caller(
-            program, graph.preconditions(), signature, self._examples, self._symbols, given
+            program,
+            graph.preconditions(),
+            signature,
+            self._examples,
+            self._symbols,
+            given,
+            prepared,
         )
 
     def finish(self) -> Callable[..., Any]:

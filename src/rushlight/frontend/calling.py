@@ -11,6 +11,7 @@ import torch
 
 from rushlight.errors import InputError, InternalError
 from rushlight.frontend import compat
+from rushlight.frontend.frozen import Prepared
 from rushlight.frontend.signature import Returned, Signature
 from rushlight.frontend.symbols import Scalar, Symbols
 from rushlight.frontend.tensors import draw_seed, strided_view
@@ -80,7 +81,9 @@ class Caller:
         examples: Sequence[Any],
         symbols: Symbols,
         given: Sequence[Symbol] = (),
+        prepared: Prepared | None = None,
     ) -> None:
+        self._prepared = prepared
         self._program, self._preconditions, self._signature = program, preconditions, signature
         self.mutated = signature.mutated
         results = list(leaves(signature.results))
@@ -132,11 +135,7 @@ class Caller:
         return [(*_concrete(meta, bound)[:2], meta.dtype) for meta in self._signature.fresh]
 
     def _run_in_stages(
-        self,
-        program: StagedProgram,
-        bound: dict[Symbol, int],
-        sizes: list[int],
-        tensors: list[torch.Tensor],
+        self, program: StagedProgram, bound: dict[Symbol, int], sizes: list[int], inputs: list[int]
     ) -> list[torch.Tensor]:
         """The fresh outputs. `bound` learns the sizes that depend on data."""
         fresh: list[torch.Tensor] = []
@@ -146,9 +145,7 @@ class Caller:
             fresh.extend(compat.empty_strided(*x) for x in self._allocations(bound))
             return [x.data_ptr() for x in fresh]
 
-        program.run_then_allocate(
-            sizes, [x.data_ptr() for x in tensors], torch.get_num_threads(), allocate
-        )
+        program.run_then_allocate(sizes, inputs, torch.get_num_threads(), allocate)
         return fresh
 
     def _input_layouts(self, *values: int) -> list[tuple[Ints, Ints]]:
@@ -181,12 +178,15 @@ class Caller:
                 raise OutOfReachError("as_strided that reaches beyond its operand")
         if self._seed_place is not None:
             sizes = [*sizes[: self._seed_place], draw_seed(), *sizes[self._seed_place :]]
+        addresses = list(map(torch.Tensor.data_ptr, tensors))
+        if self._prepared:
+            addresses += self._prepared.addresses(tensors)
         try:
             if self._staged:
-                fresh = self._run_in_stages(self._staged, bound := dict(bound), sizes, tensors)
+                fresh = self._run_in_stages(self._staged, bound := dict(bound), sizes, addresses)
             else:
                 fresh = [compat.empty_strided(*allocation) for allocation in allocations]
-                addresses = list(map(torch.Tensor.data_ptr, tensors + fresh))
+                addresses += map(torch.Tensor.data_ptr, fresh)
                 self._program.run(sizes, addresses, torch.get_num_threads())
         finally:
             if self._signature.mutated:

@@ -155,6 +155,12 @@ def is_plain(tensor: torch.Tensor) -> bool:
     )
 
 
+def is_weight(argument: Any) -> bool:
+    """Whether one of Dynamo's example inputs is a module's parameter or buffer."""
+    held = getattr(argument, "_dynamo_static_input_type", None) is not None
+    return held or isinstance(argument, torch.nn.Parameter)
+
+
 def example_value(node: torch.fx.Node) -> Any:
     """The fake value that Dynamo or AOTAutograd left on a node."""
     return node.meta.get("example_value", node.meta.get("val"))

@@ -109,6 +109,17 @@ def _positions(indices: Sequence[Any]) -> list[Any] | None:
     return [index for group in groups for index in group]
 
 
+def _from_the_front(op: OpOverload, position: int) -> Callable[..., Any]:
+    """For an op whose fake result has the wrong shape when its axis is counted from the end."""
+
+    def call(*args: Any) -> Any:
+        if args[position] is None or args[position] >= 0:
+            return NotImplemented
+        return op(*args[:position], args[position] + args[0].dim(), *args[position + 1 :])
+
+    return call
+
+
 def _resized(x: torch.Tensor, shape: Sequence[Any], *_: Any) -> torch.Tensor:
     """What lies beyond the old elements is not specified."""
     flat = x.reshape(-1)
@@ -132,6 +143,8 @@ _SPELLINGS: dict[OpOverload, Callable[..., Any]] = {
     aten.index.Tensor: _masked,
     aten.index_put.default: _put_masked,
     aten.resize.default: _resized,
+    aten.unique_consecutive.default: _from_the_front(aten.unique_consecutive.default, 3),
+    aten.unique_dim.default: _from_the_front(aten.unique_dim.default, 1),
     aten._conj.default: aten._conj_physical.default,
     aten._neg_view.default: aten.neg.default,
     aten.split.Tensor: _split,

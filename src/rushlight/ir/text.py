@@ -36,7 +36,7 @@ def _call(node: Node, operands: list[str]) -> str:
     return f"{name}({', '.join(operands + attributes)})"
 
 
-def graph_text(graph: Graph) -> str:
+def graph_text(graph: Graph, sources: bool = True) -> str:
     names: dict[Value, str] = {}
 
     def define(value: Value) -> str:
@@ -49,8 +49,14 @@ def graph_text(graph: Graph) -> str:
         line = _call(node, [names[operand] for operand in node.operands])
         if node.results:
             line = f"{', '.join(map(define, node.results))} = {line}"
-        if node.source:
+        if sources and node.source:
             line += f" at {json.dumps(node.source.file)}:{node.source.line}"
         lines.append(line)
     lines.append(f"return {', '.join(names[output] for output in graph.outputs)}".rstrip())
     return "\n".join(lines)
+
+
+def fingerprint(graph: Graph) -> list[bytes]:
+    """All that decides what a graph computes. The text leaves out long constants and NaNs' bits."""
+    constants = (node.op.array for node in graph.walk() if isinstance(node.op, Constant))
+    return [graph_text(graph, sources=False).encode(), *(array.tobytes() for array in constants)]

@@ -2,6 +2,9 @@
 
 import numpy as np
 
+from rushlight.ir.sizes import evaluate
+from rushlight.ir.types import Array, TensorType
+
 _ALIGNMENT = 4096
 
 
@@ -32,3 +35,10 @@ def borrow() -> Arena:
 
 
 give_back = _idle.append
+
+
+def aligned(type: TensorType) -> Array:
+    """New memory for a tensor of fixed size, which starts on a cache line."""
+    size = evaluate(type.count, {}) * type.dtype.bytes
+    memory = np.empty(size + 64, np.uint8)
+    return memory[-memory.ctypes.data % 64 :][:size]

@@ -100,6 +100,14 @@ class Program:
             (*convention.written, *range(arguments, arguments + len(snapshot.state))),
         )
         graph = Graph.of(whole.symbols, whole.inputs, outputs, whole.effects)
-        code = pipeline.compile_graph(graph, layout, options.target, Dump())
         state, weights = ([x.array for x in side] for side in (snapshot.state, snapshot.weights))
+        frozen = range(arguments + len(state), len(whole.inputs))
+        compiled = pipeline.compile_frozen(graph, layout, frozen, options.target, Dump())
+        code, addresses = compiled.each_call, [x.ctypes.data for x in weights]
+        prepared = compiled.prepare(addresses, torch.get_num_threads())
+        unread = np.empty(0)  # So that a weight which has been replaced can be freed.
+        weights = [
+            x if k in compiled.read else unread for k, x in zip(frozen, weights, strict=True)
+        ]
+        weights += prepared
         return Executable(code, snapshot.contract, convention, state, weights, snapshot.library)

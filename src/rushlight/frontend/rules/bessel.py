@@ -14,8 +14,9 @@ import numpy as np
 
 from rushlight.frontend.rules.pointwise import elementwise
 from rushlight.frontend.rules.registry import aten
-from rushlight.frontend.rules.special import first_of, fitted, integral, negligible, polynomial
+from rushlight.frontend.rules.special import first_of
 from rushlight.ir import ops
+from rushlight.ir.fitting import fitted, integral, negligible, polynomial
 from rushlight.ir.graph import Value
 from rushlight.ir.ops import absolute, add, div, exp, mul, neg, select, sqrt, sub
 

@@ -9,8 +9,9 @@ from numpy.polynomial.legendre import leggauss
 
 from rushlight.frontend.rules.pointwise import elementwise, power, working
 from rushlight.frontend.rules.registry import aten, rule
-from rushlight.frontend.rules.special import first_of, fitted, integral, negligible
+from rushlight.frontend.rules.special import first_of
 from rushlight.ir import ops
+from rushlight.ir.fitting import fitted, integral, negligible
 from rushlight.ir.graph import Value
 from rushlight.ir.ops import absolute, add, div, exp, log, mul, neg, select, sqrt, sub
 from rushlight.ir.types import DType, TensorType

@@ -1,37 +1,23 @@
-"""Relatives of the error function, logarithmic scans and ranges, and the parts of a float.
+"""Relatives of the error function, logarithmic scans and ranges, and the parts of a float."""
 
-It also has the tools that all special functions share. There are no tables of coefficients: a rule
-fits its polynomials, when it first runs, to a definition that is accurate but slow.
-"""
-
-import functools
-import itertools
+import importlib
 import math
-from collections.abc import Callable, Sequence
 from statistics import NormalDist
 from typing import Any
 
-import ml_dtypes
 import numpy as np
-from numpy.polynomial import chebyshev
 
 from rushlight.frontend.rules.factories import linspace
 from rushlight.frontend.rules.pointwise import elementwise, working
 from rushlight.frontend.rules.registry import aten, rule
 from rushlight.ir import ops, sizes
+from rushlight.ir.fitting import fitted, integral
 from rushlight.ir.graph import Value, apply
 from rushlight.ir.ops import Operand, absolute, add, div, mul, select, sqrt, sub
 from rushlight.ir.primitives import Scan
 from rushlight.ir.sizes import Size
-from rushlight.ir.types import Array, DType, TensorType
+from rushlight.ir.types import DType, TensorType
 from rushlight.passes.expansions.doubling import passes
-
-_SAMPLES = 64
-
-
-def negligible(dtype: DType) -> float:
-    """The size of a term that is not worth adding to a sum near one."""
-    return 1e-15 if dtype is DType.f64 else 2e-8
 
 
 def first_of(*cases: tuple[Value, Operand], otherwise: Value) -> Value:
@@ -39,48 +25,6 @@ def first_of(*cases: tuple[Value, Operand], otherwise: Value) -> Value:
     for condition, result in reversed(cases):
         otherwise = select(condition, result, otherwise)
     return otherwise
-
-
-def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    """Lowest degree first."""
-    result = ops.as_value(coefficients[-1], x.dtype)
-    for coefficient in reversed(coefficients[:-1]):
-        result = add(mul(result, x), coefficient)
-    return result
-
-
-def integral(integrand: Callable[[Array], Array]) -> complex:
-    """From zero to infinity, of a function that falls at least as fast as `exp(-t)`.
-
-    The substitution makes both ends fall doubly exponentially, so the trapezoid rule suffices.
-    """
-    step = 1 / 32
-    s = np.arange(-5, 4.5, step)
-    t = np.exp(s - np.exp(-s))
-    return complex(np.sum(integrand(t) * t * (1 + np.exp(-s))) * step)
-
-
-@functools.cache
-def _fit(
-    function: Callable[..., float], low: float, high: float, dtype: DType, *parameters: float
-) -> list[float]:
-    """In powers of a variable that runs from -1 to 1."""
-    odd = 2 * np.arange(_SAMPLES) + 1
-    # Whole turns are dropped before rounding, or noise would hide where the series ends.
-    cosines = np.cos(np.outer(range(_SAMPLES), odd) % (4 * _SAMPLES) * (np.pi / 2 / _SAMPLES))
-    values = [function(float(low + (high - low) * (1 + t) / 2), *parameters) for t in cosines[1]]
-    series = cosines @ values * (2 / _SAMPLES)
-    series[0] /= 2
-    count = next(k for k in itertools.count(1) if max(abs(series[k : k + 2])) < negligible(dtype))
-    return [float(coefficient) for coefficient in chebyshev.cheb2poly(series[:count])]
-
-
-def fitted(
-    x: Value, function: Callable[..., float], low: float, high: float, *parameters: float
-) -> Value:
-    """`function(x, *parameters)`, which must be smooth and at most about one on this interval."""
-    centred = mul(sub(x, (low + high) / 2), 2 / (high - low))
-    return polynomial(centred, _fit(function, low, high, x.dtype, *parameters))
 
 
 def precise_power(base: Value, exponent: Value, dtype: DType) -> Value:
@@ -178,7 +122,8 @@ def nextafter(start: Value, goal: Value, *, out: TensorType) -> Value:
 
 
 def _limits(dtype: DType) -> Any:
-    return ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call]
+    # NumPy's own does not know bf16.
+    return (importlib.import_module("ml_dtypes") if dtype is DType.bf16 else np).finfo(dtype.numpy)
 
 
 @rule(aten.frexp.Tensor)

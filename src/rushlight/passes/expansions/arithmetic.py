@@ -1,13 +1,11 @@
 """Pointwise functions in terms of more common ones, with their NaNs and infinities in place."""
 
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
-
 from rushlight.ir import ops
+from rushlight.ir.fitting import fitted, polynomial
 from rushlight.ir.graph import Value, apply
 from rushlight.ir.ops import absolute, add, div, mul, select, sub
 from rushlight.ir.pointwise import Map
@@ -90,49 +88,23 @@ def _log1p(x: Value) -> Value:
     # Near zero it is 2 atanh(t), whose series needs nothing of `log`.
     t = div(x, add(x, 2))
     terms = 16 if x.dtype is DType.f64 else 7
-    near = mul(t, _polynomial(mul(t, t), [2 / (2 * k + 1) for k in range(terms)]))
+    near = mul(t, polynomial(mul(t, t), [2 / (2 * k + 1) for k in range(terms)]))
     return select(ops.lt(absolute(x), 0.45), near, ops.log(add(x, 1)))
-
-
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    """Lowest degree first."""
-    result = ops.as_value(coefficients[-1], x.dtype)
-    for coefficient in reversed(coefficients[:-1]):
-        result = add(mul(result, x), coefficient)
-    return result
-
-
-@functools.cache
-def _fit(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
-    """The polynomial that interpolates at Chebyshev's points, in powers of `x - (low + high)/2`."""
-    middle, reach = (low + high) / 2, (high - low) / 2
-    sampled = np.vectorize(lambda t: function(middle + reach * t))
-    powers = np.polynomial.chebyshev.cheb2poly(
-        np.polynomial.chebyshev.chebinterpolate(sampled, degree)
-    )
-    return [float(coefficient) / reach**k for k, coefficient in enumerate(powers)]
-
-
-def _fitted(
-    x: Value, function: Callable[[float], float], low: float, high: float, degrees: tuple[int, int]
-) -> Value:
-    """`degrees` are those for f32 and for f64."""
-    coefficients = _fit(function, low, high, degrees[x.dtype is DType.f64])
-    return _polynomial(sub(x, (low + high) / 2), coefficients)
 
 
 def _erf_ratio(square: float) -> float:
     return math.erf(math.sqrt(square)) / math.sqrt(square)
 
 
-def _log_erfc(x: float) -> float:
-    return math.log(math.erfc(x))
+def _scaled_erfc(inverse: float) -> float:
+    return math.erfc(1 / inverse) * math.exp(inverse**-2)
 
 
 def _erf(x: Value) -> Value:
     size, limit = absolute(x), 6.0 if x.dtype is DType.f64 else 4.0
-    near = mul(x, _fitted(mul(x, x), _erf_ratio, 0.0, 1.0, (6, 12)))
-    tail = ops.exp(_fitted(ops.minimum(size, limit), _log_erfc, 1.0, limit, (8, 26)))
+    near = mul(x, fitted(mul(x, x), _erf_ratio, 0.0, 1.0))
+    inverse = div(1, ops.minimum(size, limit))
+    tail = mul(ops.exp(ops.neg(mul(x, x))), fitted(inverse, _scaled_erfc, 1 / limit, 1.0))
     return select(ops.gt(size, 1), _with_sign_of(x, sub(1, tail)), near)
 
 
@@ -145,7 +117,7 @@ def _atan2(y: Value, x: Value) -> Value:
     slope = div(ops.minimum(rise, run), ops.maximum(rise, run))
     # Two zeros make no angle, and two infinities half a right one.
     slope = select(ops.eq(rise, run), ops.convert(ops.gt(run, 0), x.dtype), slope)
-    angle = mul(slope, _fitted(mul(slope, slope), _atan_ratio, 0.0, 1.0, (9, 20)))
+    angle = mul(slope, fitted(mul(slope, slope), _atan_ratio, 0.0, 1.0))
     angle = select(ops.gt(rise, run), sub(math.pi / 2, angle), angle)
     angle = select(is_negative(x), sub(math.pi, angle), angle)
     return select(is_negative(y), ops.neg(angle), angle)

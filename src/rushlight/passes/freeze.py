@@ -1,0 +1,98 @@
+"""Moves the work that depends on frozen weights alone into a graph of its own, which runs once."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+from rushlight.ir import ops
+from rushlight.ir import primitives as p
+from rushlight.ir.binding import inline
+from rushlight.ir.graph import Graph, Node, Value, apply, make_node, reachable, sizes_within
+from rushlight.ir.pointwise import FUNCTIONS, Convert, Map
+from rushlight.passes.rewrite import rewrite
+
+_SMALL = 1 << 18
+"""A result of no more elements is worth keeping even if it is larger than what it is made from."""
+
+
+@dataclass(frozen=True)
+class Frozen:
+    once: Graph
+    """From the frozen inputs to the prepared values."""
+    each_call: Graph
+    """Takes all the original inputs, and then the prepared values."""
+
+
+def _is_static(node: Node) -> bool:
+    return (
+        next(sizes_within((*node.op.attributes().values(), *(x.type for x in node.results))), None)
+        is None
+    )
+
+
+def _count(values: Sequence[Value]) -> int:
+    return sum(count for x in values if isinstance(count := x.type.count, int))
+
+
+def _stays(node: Node, origins: dict[Value, int]) -> bool:
+    """Whether its result would be dearer to read than to make again."""
+    if isinstance(node.op, Convert) and node.op.dtype.bytes > node.operands[0].dtype.bytes:
+        return _count(node.results) > _SMALL // 64  # Narrow weights stay narrow in memory.
+    grows = _count(node.results) > max(_SMALL, sum(origins[x] for x in node.operands))
+    return grows and not isinstance(node.op, p.Broadcast)
+
+
+def freeze(graph: Graph, frozen: Collection[int]) -> Frozen:
+    """`frozen` are the positions of the inputs that never change."""
+    weights = [graph.inputs[k] for k in sorted(frozen)]
+    origins = {value: _count([value]) for value in weights}
+    """For each value that never changes, how many elements it is made from."""
+    weighty = set(weights)
+    computed: set[Value] = set()
+    """Those of them that are worth preparing."""
+    prepared: dict[Value, Value] = {}
+    views = p.Constant | p.Iota | p.Broadcast | p.Reshape | p.Transpose | p.Slice
+
+    def stand_in(x: Value) -> Value:
+        """Broadcasts and reshapes stay in the graph, so that nothing is stored larger than it is."""
+        if x not in computed:
+            return x
+        if x.node and isinstance(x.op, p.Broadcast | p.Reshape):
+            return apply(x.node.op, stand_in(x.operands[0]))
+        return prepared.setdefault(x, Value(x.type))
+
+    def along_the_sum(right: Value) -> Value:
+        """A product reads a weight fastest if the axis that is summed over is its innermost."""
+        if right.node is None and right in origins and right.rank == 2:
+            turned = ops.swap_axes(right, 0, 1)
+            return ops.swap_axes(prepared.setdefault(turned, Value(turned.type)), 0, 1)
+        return right
+
+    def rule(node: Node) -> Sequence[Value | Node] | None:
+        constant = all(x in origins for x in node.operands) and not node.op.has_effect
+        if constant and _is_static(node) and not _stays(node, origins):
+            size = sum(origins[x] for x in node.operands) if node.operands else _count(node.results)
+            origins.update(dict.fromkeys(node.results, size))
+            if weighty.intersection(node.operands):
+                weighty.update(node.results)
+            # Masks and positions made from nothing are better left to the index algebra.
+            costly = isinstance(node.op, Map) and FUNCTIONS[node.op.function].costly
+            works = node.results[0] in weighty or (costly and node.results[0].dtype.is_float)
+            if (works and not isinstance(node.op, views)) or computed.intersection(node.operands):
+                computed.update(node.results)
+            return None
+        operands = [*map(stand_in, node.operands)]
+        if isinstance(node.op, p.Matmul):
+            operands[1] = along_the_sum(operands[1])
+        if operands == list(node.operands):
+            return None
+        changed = make_node(node.op, *operands)
+        return [*changed.results, *[changed] * node.op.has_effect]
+
+    rewritten = rewrite(graph, rule, regions=lambda region: region)
+    inputs = [Value(value.type) for value in weights]
+    nodes = reachable((value.node for value in prepared), stop=lambda _: False)
+    work = Graph((), tuple(weights), tuple(nodes), tuple(prepared))
+    each_call = replace(rewritten, inputs=(*graph.inputs, *prepared.values()))
+    return Frozen(Graph.of((), inputs, *inline(work, inputs)), each_call)

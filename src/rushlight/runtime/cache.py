@@ -1,0 +1,88 @@
+"""Compiled code, kept on disk between processes.
+
+An entry is a checksum and its content, renamed into place, so processes need no lock. Whatever goes
+wrong here costs a compilation and nothing else.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import os
+import stat
+from pathlib import Path
+
+import llvmlite
+
+from rushlight.errors import InputError
+from rushlight.files import replacing
+
+MOST_BYTES = 1 << 30
+"""Beyond this, the entries that have gone unused for longest are removed."""
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+
+@functools.cache
+def _compiler() -> bytes:
+    """A version number would not tell an edited checkout from a release."""
+    digest = hashlib.sha256(llvmlite.__version__.encode())
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.digest()
+
+
+def key_of(*parts: bytes) -> str:
+    digest = hashlib.sha256(_compiler())
+    for part in parts:
+        digest.update(len(part).to_bytes(8, "little") + part)
+    return digest.hexdigest()
+
+
+def _folder() -> Path:
+    """Its entries are run, so it must be one that nobody else can write to."""
+    user = os.getuid()
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    folder = Path(os.environ.get("RUSHLIGHT_CACHE_DIR") or Path(home, "rushlight"), f"code-{user}")
+    with contextlib.suppress(FileExistsError):
+        folder.mkdir(mode=0o700, parents=True)
+    found = folder.lstat()
+    if not stat.S_ISDIR(found.st_mode) or found.st_uid != user or found.st_mode & 0o077:
+        raise PermissionError(f"{folder} is not private")
+    return folder
+
+
+def _checksum(key: str, content: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + content).digest()
+
+
+def read(key: str) -> bytes | None:
+    try:
+        data = (path := _folder() / key).read_bytes()
+    except OSError:
+        return None
+    if data[:_CHECKSUM_BYTES] != _checksum(key, data[_CHECKSUM_BYTES:]):
+        return None
+    with contextlib.suppress(OSError):
+        os.utime(path)
+    return data[_CHECKSUM_BYTES:]
+
+
+def write(key: str, content: bytes) -> None:
+    with contextlib.suppress(OSError, InputError):
+        folder = _folder()
+        with replacing(folder / key) as scratch:
+            scratch.write_bytes(_checksum(key, content) + content)
+        _trim(folder)
+
+
+def _trim(folder: Path) -> None:
+    entries = []
+    for entry in os.scandir(folder):
+        with contextlib.suppress(OSError):  # Another process may be trimming too.
+            entries.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
+    excess = sum(size for _, size, _ in entries) - MOST_BYTES
+    for _, size, path in sorted(entries):
+        if excess > 0:
+            Path(path).unlink(missing_ok=True)
+            excess -= size

@@ -1,0 +1,65 @@
+"""A graph's object code and its interface, as bytes: a line of JSON, the constants and the code."""
+
+from __future__ import annotations
+
+import builtins
+import io
+import json
+from typing import Any
+
+import numpy as np
+
+from rushlight.ir.effects import Check, Extern
+from rushlight.ir.formulas import Formulas
+from rushlight.ir.graph import Graph
+from rushlight.ir.types import DType, TensorType
+from rushlight.runtime.native import HostCall, Interface, Operand
+
+
+def pack(code: bytes, interface: Interface) -> bytes:
+    def operand(x: Operand) -> list[Any]:
+        return [x.slot, x.type.dtype.name, [*map(str, x.type.shape)], [*map(str, x.strides)]]
+
+    def call(x: HostCall) -> dict[str, Any]:
+        if isinstance(x.op, Check):
+            return {"error": x.op.error.__name__, "message": x.op.message}
+        return {"operands": [*map(operand, x.operands)], "results": [*map(operand, x.results)]}
+
+    header = {
+        "blocks": interface.blocks,
+        "constants": [[DType.of(x).name, x.shape] for x in interface.constants],
+        "calls": [[step, call(x)] for step, x in sorted(interface.host_calls.items())],
+    }
+    constants = (x.tobytes() for x in interface.constants)
+    return b"".join([json.dumps(header).encode(), b"\n", *constants, code])
+
+
+def unpack(data: bytes, graph: Graph) -> tuple[bytes, Interface]:
+    """`graph` is the one that was compiled. It has the functions behind the extern calls."""
+    stream, formulas = io.BytesIO(data), Formulas({s.name: s for s in graph.symbols})
+    header = json.loads(stream.readline())
+    externs = (node.op for node in graph.walk() if isinstance(node.op, Extern))
+
+    def constant(name: str, shape: list[int]) -> Any:
+        dtype = DType[name]
+        return np.frombuffer(stream.read(int(np.prod(shape)) * dtype.bytes), dtype.numpy).reshape(
+            shape
+        )
+
+    def operand(slot: int, dtype: str, *texts: list[str]) -> Operand:
+        shape, strides = (tuple(map(formulas.size, sizes)) for sizes in texts)
+        return Operand(slot, TensorType(DType[dtype], shape), strides)
+
+    def call(x: dict[str, Any]) -> HostCall:
+        if "error" in x:
+            return HostCall(
+                Check(getattr(builtins, x["error"], RuntimeError), x["message"]), (), ()
+            )
+        operands, results = (
+            tuple(operand(*y) for y in x[side]) for side in ("operands", "results")
+        )
+        return HostCall(next(externs), operands, results)
+
+    constants = tuple(constant(*x) for x in header["constants"])
+    calls = {step: call(x) for step, x in header["calls"]}
+    return stream.read(), Interface(graph.symbols, constants, header["blocks"], calls)

@@ -1,0 +1,88 @@
+"""The cache on disk, and frozen weights, which must not get into it."""
+
+import os
+
+import pytest
+import torch
+from harness import Compiled, assert_same
+from torch import nn
+
+import rushlight
+from rushlight.runtime import cache
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("RUSHLIGHT_CACHE_DIR", str(tmp_path))
+    return tmp_path / f"code-{os.getuid()}"
+
+
+def looking_up(x, ids):
+    table = x + torch.tensor([*range(20)])[: x.shape[0], None]
+    return torch.linalg.inv(table[ids] @ table[ids].t() + torch.eye(ids.shape[0]))
+
+
+def test_a_hit_has_its_constants_checks_and_extern_calls(folder, loop_programs):
+    for _ in range(2):
+        compiled = Compiled(looking_up, fallback="allow")
+        for args in [(torch.randn(n, 3) / 9, torch.tensor([0, 1] * (n - 2))) for n in (4, 5)]:
+            assert_same(compiled(*args), looking_up(*args), rtol=1e-4, atol=1e-4)
+        with pytest.raises(IndexError):
+            compiled(args[0], args[1] + 4)
+    assert len(loop_programs) == len(list(folder.iterdir())) == 1
+    assert folder.stat().st_mode & 0o777 == 0o700
+
+
+def test_graphs_that_differ_only_in_a_long_constant_do_not_share_an_entry(folder):
+    for last in (1.0, 2.0):
+        result = Compiled(lambda x, last=last: x + torch.tensor([0.0] * 19 + [last]), dynamic=False)
+        assert result(torch.zeros(20))[-1] == last
+
+
+@pytest.mark.parametrize("harm", ["empty", "cut", "flipped", "shared folder"])
+def test_harm_costs_a_compilation_and_nothing_else(folder, loop_programs, harm):
+    x = torch.randn(5)
+    Compiled(lambda x: x.exp())(x)
+    (entry,) = folder.iterdir()
+    data = entry.read_bytes()
+    damaged = {"empty": b"", "cut": data[:-9], "flipped": data[:-1] + bytes([data[-1] ^ 1])}
+    entry.write_bytes(damaged.get(harm, data))
+    folder.chmod(0o777 if harm == "shared folder" else 0o700)
+    assert_same(Compiled(lambda x: x.exp())(x), x.exp())
+    assert len(loop_programs) == 2
+
+
+def test_the_entries_unused_for_longest_go_first(folder, monkeypatch):
+    monkeypatch.setattr(cache, "MOST_BYTES", 3500)
+    for age, key in enumerate("abc"):
+        cache.write(key, bytes(1000))
+        os.utime(folder / key, (age, age))
+    assert cache.read("a") == bytes(1000)
+    cache.write("d", bytes(1000))
+    assert sorted(path.name for path in folder.iterdir()) == ["a", "c", "d"]
+
+
+class Network(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Conv1d(3, 8, 3), nn.BatchNorm1d(8))
+        self.mixer = nn.Parameter(torch.randn(6, 7))
+        self.layers[1].running_var.uniform_(1, 2)
+
+    def forward(self, x):
+        return self.layers(x) @ self.mixer + self.mixer.exp().sum(0)
+
+
+@torch.no_grad()
+def test_frozen_weights_are_those_of_each_instance(folder, loop_programs):
+    models, x = [Network().eval() for _ in range(3)], torch.randn(2, 3, 8)
+    for fresh_process in (False, True):
+        torch.compiler.reset()
+        options = {"freeze": True, "fallback": "error"}
+        for model in [*models, models[0]][fresh_process:]:
+            compiled = torch.compile(model, backend="rushlight", fullgraph=True, options=options)
+            assert_same(compiled(x), model(x))
+    each_call, _once = loop_programs
+    assert "exp" not in str(each_call) and "sqrt" not in str(each_call)
+    for model in models:
+        assert_same(rushlight.export(model, (x,)).compile()(x), model(x))
