@@ -22,8 +22,10 @@ _POINTWISE = """
     ({x} + {y}).clamp(max=6) | ({x} - {y}).clamp(-6, 6) | ({x} * {y}).clamp(-6, 6) | -{x}
     torch.maximum({x}, {y}) | torch.where({x} > {y}, {x}, {k}) | {x}.abs() | {x}.relu()
     {x} % {p} | {x} // {p} | ({x} <= {y}).to({x}.dtype) | ({x} != {y}).to({x}.dtype)
-    {x}.to(torch.{dtype}) | ({x} / 2).round() | ({x} / 4).floor() | ({x} / 4).ceil() | ({x} / 4).trunc()
-    ({x}.long() ^ {y}.long()) % 7 | ({x}.long() & {y}.long()).bitwise_or(1) % 7 | (~{x}.int() << 1 >> 2) % 7
+    {x}.to(torch.{dtype}) | ({x} / 2).round() | ({x} / 4).floor()
+    ({x} / 4).ceil() | ({x} / 4).trunc()
+    ({x}.long() ^ {y}.long()) % 7 | ({x}.long() & {y}.long()).bitwise_or(1) % 7
+    (~{x}.int() << 1 >> 2) % 7
     {x}.signbit().to({x}.dtype) * {x}.ne(0) | {x} + {x}.shape[{d}] % 3 | {x}.tril({k})
     {x} + torch.arange({x}.shape[-1]) % 3
 """
@@ -61,7 +63,8 @@ _INDEXING = """
 _WRITES = """
     {x}.neg_() | {x}.clamp_(max={p}) | {x}.copy_({y}.clone()) | {x}.masked_fill_({y} > 0, {p})
     {x}[..., {k}:].fill_({p}) | {x}[::{p}].copy_({x}[::{p}].flip(0)) | {x}.select({d}, {k}).zero_()
-    {x}.sub_({y}.flip({d})).clamp_(-6, 6) | {x}.index_fill_({d}, {y}.flatten()[:2].long() % {x}.shape[{d}], 2)
+    {x}.sub_({y}.flip({d})).clamp_(-6, 6)
+    {x}.index_fill_({d}, {y}.flatten()[:2].long() % {x}.shape[{d}], 2)
 """
 _LAST = """
     {x}.softmax({d}) | F.layer_norm({x}, {x}.shape[-1:]) | {x}.mean({d}) | {x}.exp() | {x}.tanh()

@@ -179,7 +179,7 @@ class Capture:
             return _Unknown
         if not isinstance(value, Alias):
             return value
-        if (item := compat.item_of_scalar_input(example)) is not None:
+        if isinstance(item := compat.item_of_scalar_input(example), torch.SymFloat):
             self.wrapped_floats[compat.expression(item)] = len(self._inputs)
         storage = self._input(replace(value.meta, offset=0))
         self._arguments.append(Alias(storage, argument=len(self._arguments)))

@@ -247,9 +247,11 @@ def symbol_facts(shape_env: Any, symbol: Any) -> tuple[Any, Any, Any]:
 
 
 def item_of_scalar_input(tensor: Any) -> Any:
-    """The SymFloat that Dynamo wrapped in this fake input, or None for an ordinary tensor."""
+    """The number that Dynamo reads from this fake input before the graph runs, if there is one."""
     item = getattr(tensor, "item_memo", None)
-    return item if isinstance(item, torch.SymFloat) and hint(item) is not None else None
+    return (
+        item if isinstance(item, torch.SymFloat | torch.SymInt) and hint(item) is not None else None
+    )
 
 
 def through_aot_autograd(

@@ -174,7 +174,7 @@ class _Importer:
     def _regions(
         self, traces: Sequence[Trace], keep: Container[compat.OpOverload]
     ) -> tuple[list[Graph], list[Value]]:
-        """Their graphs, and the symbolic floats from outside that these take after their tensors."""
+        """Their graphs, and the symbolic floats from outside that follow their tensors."""
         graphs = []
         for trace in traces:
             floats = {key: Value(value.type) for key, value in self._scalars.items()}

@@ -84,9 +84,8 @@ class Trace:
         for call in self.calls:
             args = ", ".join(map(repr, map_leaves(name, call.args)))
             where = f" at {json.dumps(call.source.file)}:{call.source.line}" if call.source else ""
-            lines.append(
-                f"{', '.join(map(define, call.results)) or name(call.number)} = {call.op}({args}){where}"
-            )
+            made = ", ".join(map(define, call.results)) or name(call.number)
+            lines.append(f"{made} = {call.op}({args}){where}")
             lines += [textwrap.indent(str(region), "  ") for region in call.regions]
         return "\n".join([*lines, f"return {', '.join(map(name, self.outputs))}"])
 

@@ -55,7 +55,7 @@ def freeze(graph: Graph, frozen: Collection[int]) -> Frozen:
     views = p.Constant | p.Iota | p.Broadcast | p.Reshape | p.Transpose | p.Slice
 
     def stand_in(x: Value) -> Value:
-        """Broadcasts and reshapes stay in the graph, so that nothing is stored larger than it is."""
+        """Broadcasts and reshapes stay in the graph, so nothing is stored larger than it is."""
         if x not in computed:
             return x
         if x.node and isinstance(x.op, p.Broadcast | p.Reshape):
@@ -63,7 +63,7 @@ def freeze(graph: Graph, frozen: Collection[int]) -> Frozen:
         return prepared.setdefault(x, Value(x.type))
 
     def along_the_sum(right: Value) -> Value:
-        """A product reads a weight fastest if the axis that is summed over is its innermost."""
+        """A product reads a weight fastest if the axis it sums over is innermost."""
         if right.node is None and right in origins and right.rank == 2:
             turned = ops.swap_axes(right, 0, 1)
             return ops.swap_axes(prepared.setdefault(turned, Value(turned.type)), 0, 1)

@@ -26,8 +26,8 @@ _LINEAR = frozenset(
     diagonal_scatter empty empty_like empty_permuted empty_strided expand fill flip full full_like
     gather index index_put index_select lift_fresh_copy masked_fill mean neg new_empty new_full
     new_zeros permute put repeat roll rsub scalar_tensor scatter_add select select_backward
-    select_scatter slice slice_backward slice_scatter squeeze stack sub sum t take transpose tril triu
-    unfold unsqueeze view where zero zeros zeros_like
+    select_scatter slice slice_backward slice_scatter squeeze stack sub sum t take transpose tril
+    triu unfold unsqueeze view where zero zeros zeros_like
     """.split()  # noqa: SIM905
 )
 _POSITIONS = ("index", "indices", "mask", "condition")

@@ -68,7 +68,7 @@ class Draws:
 
 
 def _random(*overloads: Any) -> Callable[[Callable[..., Any]], None]:
-    """Register `function(draws, dtype, *arguments)`. A `Generator` of the user's is PyTorch's job."""
+    """Register `function(draws, dtype, *arguments)`. A user's `Generator` is PyTorch's job."""
 
     def register(function: Callable[..., Any]) -> None:
         @rule(*overloads)
