@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 from frontend.rules.samples import check_gradients, check_raises
+from harness import check
 
 
 def test_cross_entropy():
@@ -48,3 +49,34 @@ def test_binary_cross_entropy_takes_probabilities_only(target):
     good = torch.tensor([0.0, 1.0, 0.5])
     bad = [(good + 0.1, good.flip(0)), (good, good - 1)]
     check_raises(lambda x, y: F.binary_cross_entropy(x, y), (good, good.roll(1)), bad, target)
+
+
+def margin_operands(batch, classes):
+    labels = torch.randint(classes, (batch, classes))
+    labels[0, 1], labels[1, -1] = -1, -1
+    return torch.randn(batch, classes), labels, torch.randint(1, 4, (classes,))
+
+
+def margins(x, labels, weight):
+    weight = weight.float()
+    return (
+        F.multi_margin_loss(x, labels[:, 0]),
+        F.multi_margin_loss(x, labels[:, 0], 2, 0.5, weight, reduction="none"),
+        F.multilabel_margin_loss(x, labels, reduction="none"),
+        F.multilabel_margin_loss(x[0], labels[0]),
+    )
+
+
+def test_margins(target):
+    check(margins, margin_operands(3, 4), margin_operands(5, 9), target=target)
+
+
+def test_gradients_of_margins():
+    check_gradients(margins, margin_operands(3, 4), margin_operands(5, 9))
+
+
+def test_margins_check_their_targets(target):
+    x, labels, weight = margin_operands(3, 4)
+    late = labels.clone()
+    late[0, 2] = 4
+    check_raises(margins, (x, labels, weight), [(x, labels + 4, weight), (x, late, weight)], target)

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from frontend.rules.samples import (
     EXACT,
     check_gradients,
+    check_raises,
     check_static,
     randn,
 )
@@ -77,3 +78,34 @@ def test_gradients():
         )
 
     check_gradients(function, *map(randn, SHAPES))
+
+
+def test_unpooling(target):
+    def function(x):
+        return (
+            F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2, output_size=x.shape),
+            F.max_unpool3d(*F.max_pool3d(x, 3, 2, return_indices=True), 3, 2),
+        )
+
+    check(function, *map(randn, SHAPES), target=target, **EXACT)
+
+
+def test_unpooling_checks_its_positions(target):
+    x, positions = torch.randn(2, 2, 3), torch.randint(12, (2, 2, 3))
+    bad = [(x, positions - 12), (x, positions + 24)]
+    check_raises(lambda *args: F.max_unpool2d(*args, 2), (x, positions), bad, target)
+
+
+def test_fractional_maxima(target):
+    def function(x, samples):
+        return (
+            torch.ops.aten.fractional_max_pool2d(x, (2, 3), (4, 5), samples[..., :2]),
+            torch.ops.aten.fractional_max_pool2d(x[0], (3, 2), (1, 7), samples[:1, :, 1:]),
+        )
+
+    def in_volumes(x, samples):  # PyTorch fixes the sizes of this op's operands.
+        return torch.ops.aten.fractional_max_pool3d(x, (2, 3, 2), (3, 4, 5), samples[None, :, 0])
+
+    calls = [(*with_ties(shape), torch.rand(*shape[:2], 3)) for shape in SHAPES]
+    check(function, *calls, target=target, **EXACT)
+    check_static(in_volumes, calls[0], target, **EXACT)

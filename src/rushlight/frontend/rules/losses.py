@@ -1,17 +1,27 @@
 """The losses whose kernels check their operands, which PyTorch's decompositions of them do not."""
 
+from typing import Any
+
 from rushlight.frontend.rules.indexing import checked
 from rushlight.frontend.rules.registry import Checker, aten, rule
 from rushlight.ir import ops
-from rushlight.ir.graph import Value
+from rushlight.ir.graph import Value, apply
+from rushlight.ir.ops import Operand
+from rushlight.ir.primitives import Scan
 from rushlight.ir.sizes import Size
-from rushlight.ir.types import DType
+from rushlight.ir.types import DType, TensorType
 
 _NONE, _MEAN = 0, 1
 
 
 def _total(x: Value) -> Value:
     return ops.reduce(x, "add", range(x.rank))
+
+
+def _reduced(loss: Value, reduction: int) -> Value:
+    if reduction == _NONE:
+        return loss
+    return ops.mean(loss, range(loss.rank)) if reduction == _MEAN else _total(loss)
 
 
 def _targets(
@@ -77,6 +87,99 @@ def binary_cross_entropy(
     loss = ops.sub(ops.mul(ops.sub(target, 1), miss), ops.mul(target, hit))
     if weight is not None:
         loss = ops.mul(loss, ops.convert(weight, loss.dtype))
-    if reduction != _NONE:
-        loss = ops.mean(loss, range(x.rank)) if reduction == _MEAN else _total(loss)
-    return ops.convert(loss, x.dtype)
+    return ops.convert(_reduced(loss, reduction), x.dtype)
+
+
+# Margins
+
+
+def _per_sample(x: Value) -> Value:
+    """`[samples, classes]`, from which either axis may be missing."""
+    return ops.unsqueeze(x, *range(2 - x.rank))
+
+
+def _hinge(x: Value) -> Value:
+    return ops.select(ops.gt(x, 0), x, 0)
+
+
+def _margin_loss(sums: Value, classes: Size, reduction: int, out: TensorType) -> Value:
+    loss = _reduced(ops.div(sums, classes), reduction)
+    return ops.reshape(ops.convert(loss, out.dtype), out.shape)
+
+
+def _margin_gradient(slopes: Value, grad: Value, reduction: int, out: TensorType) -> Value:
+    count = slopes.type.count if reduction == _MEAN else slopes.shape[1]
+    grad = ops.reshape(ops.widen(grad), (grad.type.count, 1))
+    return ops.reshape(ops.convert(ops.mul(ops.div(slopes, count), grad), out.dtype), out.shape)
+
+
+def _shortfalls(
+    x: Value, target: Value, margin: Operand, weight: Value | None, check: Checker
+) -> tuple[Value, Value, Operand]:
+    """How far within the margin each other class comes; the target's place; and its weight."""
+    x = _per_sample(ops.widen(x))
+    target = ops.reshape(target, (x.shape[0], 1))
+    target = checked(target, x.shape[1], check, RuntimeError, "target out of range")
+    own = ops.gather(x, [0, 1], [ops.iota(target.shape), target])
+    chosen = ops.eq(ops.iota(x.shape, 1), target)
+    shortfalls = ops.select(chosen, 0, _hinge(ops.add(ops.sub(margin, own), x)))
+    if weight is None:
+        return shortfalls, chosen, 1
+    return (
+        shortfalls,
+        chosen,
+        ops.widen(ops.gather(ops.reshape(weight, x.shape[1:]), [0], [target])),
+    )
+
+
+@rule(aten.multi_margin_loss)
+def multi_margin_loss(
+    x: Value, target: Value, *rest: Any, out: TensorType, check: Checker
+) -> Value:
+    power, margin, weight, reduction = rest
+    short, _, weights = _shortfalls(x, target, margin, weight, check)
+    terms = ops.mul(short if power == 1 else ops.mul(short, short), weights)
+    return _margin_loss(ops.reduce(terms, "add", [1]), short.shape[1], reduction, out)
+
+
+@rule(aten.multi_margin_loss_backward)
+def multi_margin_loss_backward(grad: Value, x: Value, *rest: Any, check: Checker) -> Value:
+    target, power, margin, weight, reduction = rest
+    short, chosen, weights = _shortfalls(x, target, margin, weight, check)
+    slopes = ops.convert(ops.gt(short, 0), short.dtype) if power == 1 else ops.mul(short, 2)
+    slopes = ops.select(chosen, ops.neg(ops.reduce(slopes, "add", [1], keep=True)), slopes)
+    return _margin_gradient(ops.mul(slopes, weights), grad, reduction, x.type)
+
+
+def _label_shortfalls(x: Value, labels: Value, check: Checker) -> tuple[Value, list[Value], Value]:
+    """`[samples, labels, classes]` shortfalls; the labels' indices; which classes are labels."""
+    x = _per_sample(ops.widen(x))
+    labels = ops.reshape(labels, x.shape)
+    checked(ops.add(labels, 1), x.shape[1] + 1, check, RuntimeError, "target is out of range")
+    listed = ops.ge(apply(Scan("min", 1), labels), 0)  # The first -1 ends a sample's labels.
+    indices = [ops.iota(x.shape), labels]
+    is_label = ops.scatter(ops.full(x.shape, False, DType.bool), [0, 1], indices, listed, "or")
+    own = ops.unsqueeze(ops.gather(x, [0, 1], indices), 2)
+    rivals = ops.and_(ops.unsqueeze(listed, 2), ops.unsqueeze(ops.not_(is_label), 1))
+    shortfalls = _hinge(ops.add(ops.sub(1, own), ops.unsqueeze(x, 1)))
+    return ops.select(rivals, shortfalls, 0), indices, is_label
+
+
+@rule(aten.multilabel_margin_loss_forward)
+def multilabel_margin_loss(
+    x: Value, labels: Value, reduction: int, *, out: TensorType, check: Checker
+) -> tuple[Value, Value]:
+    short, _, is_label = _label_shortfalls(x, labels, check)
+    loss = _margin_loss(ops.reduce(short, "add", [1, 2]), short.shape[2], reduction, out)
+    return loss, ops.reshape(ops.convert(is_label, x.dtype), labels.shape)
+
+
+@rule(aten.multilabel_margin_loss_backward)
+def multilabel_margin_loss_backward(
+    grad: Value, x: Value, labels: Value, reduction: int, _is_label: Value, *, check: Checker
+) -> Value:
+    short, indices, _ = _label_shortfalls(x, labels, check)
+    active = ops.convert(ops.gt(short, 0), short.dtype)
+    as_rival, as_label = (ops.reduce(active, "add", [axis]) for axis in (1, 2))
+    slopes = ops.scatter(as_rival, [0, 1], indices, ops.neg(as_label), "add")
+    return _margin_gradient(slopes, grad, reduction, x.type)

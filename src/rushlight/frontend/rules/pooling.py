@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from rushlight.frontend.rules.registry import aten, rule
+from rushlight.frontend.rules.indexing import checked
+from rushlight.frontend.rules.registry import Checker, aten, rule
 from rushlight.frontend.rules.windows import along, per_axis, spread, take, untake, window_taps
 from rushlight.ir import ops, sizes
 from rushlight.ir.graph import Value, apply
@@ -72,8 +73,14 @@ def _positions_of(peaks: Value, x: Value, taps: Sequence[Value]) -> Value:
     for tap, size in zip(_on_grid(taps), space, strict=True):
         flat = ops.add(ops.mul(flat, size), tap)
         inside = ops.and_(inside, ops.and_(ops.ge(tap, 0), ops.lt(tap, size)))
+    return _winners(peaks, seen, flat, inside, window, sizes.product(space))
+
+
+def _winners(
+    peaks: Value, seen: Value, flat: Value, inside: Value, window: range, area: Size
+) -> Value:
     wins = ops.and_(inside, ops.eq(seen, ops.unsqueeze(peaks, *window)))
-    first = ops.reduce(ops.select(wins, flat, sizes.product(space)), "min", window)
+    first = ops.reduce(ops.select(wins, flat, area), "min", window)
     last_nan = ops.reduce(ops.select(ops.and_(inside, ops.ne(seen, seen)), flat, 0), "max", window)
     return ops.select(ops.ne(peaks, peaks), last_nan, first)
 
@@ -99,12 +106,52 @@ def _adaptive_max_pool(rank: int, x: Value, _counts: Any, *, out: TensorType) ->
     return peaks, _positions_of(peaks, x, taps)
 
 
+def _fractional_taps(shift: Value, size: Size, width: Size, count: Size) -> Value:
+    """`[planes, width, count]` positions, from each plane's random shift."""
+    places, room = ops.iota([count]), size - width
+    step = ops.div(ops.as_value(room, shift.dtype), sizes.maximum(count - 1, 1))
+    ahead = ops.add(ops.convert(places, shift.dtype), shift)
+    starts = ops.sub(*(ops.convert(ops.mul(x, step), DType.i64) for x in (ahead, shift)))
+    return ops.add(ops.select(ops.eq(places, count - 1), room, starts), ops.iota([width, 1]))
+
+
+def _fractional_max_pool(
+    rank: int, x: Value, window: Shape, _counts: Any, samples: Value, *, out: TensorType
+) -> Sequence[Value]:
+    planes, space = sizes.product(x.shape[:-rank]), x.shape[-rank:]
+    samples = ops.slice_axis(samples, 0, 0, sizes.product(x.shape[: -rank - 1]))
+    samples, taps = ops.reshape(samples, (planes, 1, rank)), []
+    for k, geometry in enumerate(zip(space, window, out.shape[-rank:], strict=True)):
+        # In two dimensions the width takes the first sample, and in three the last.
+        tap = _fractional_taps(ops.slice_axis(samples, 2, 1 - k if rank == 2 else k, 1), *geometry)
+        taps.append(ops.unsqueeze(tap, *(1 + axis for axis in range(2 * rank) if axis % rank != k)))
+    flat = functools.reduce(ops.add, map(ops.mul, taps, sizes.dense_strides(space)))
+    x, axes = ops.reshape(x, (planes, sizes.product(space))), range(1, rank + 1)
+    seen = ops.gather(x, [0, 1], [ops.iota(flat.shape), flat])
+    peaks = ops.reduce(seen, "max", axes)
+    positions = _winners(peaks, seen, flat, ops.as_value(True, DType.bool), axes, x.shape[1])
+    return ops.reshape(peaks, out.shape), ops.reshape(positions, out.shape)
+
+
+def _placed(rank: int, x: Value, positions: Value, shape: Shape, how: Combiner | None) -> Value:
+    """Zeros of this shape, with the elements of `x` at their positions in each plane."""
+    planes = sizes.product(shape[:-rank])
+    rows = planes, sizes.product(x.shape[-rank:])
+    zeros = ops.full((planes, sizes.product(shape[-rank:])), 0, x.dtype)
+    indices = ops.iota(rows), ops.reshape(positions, rows)
+    return ops.reshape(ops.scatter(zeros, [0, 1], indices, ops.reshape(x, rows), how), shape)
+
+
 def _max_pool_backward(rank: int, grad: Value, x: Value, *settings: Any) -> Value:
-    planes = sizes.product(x.shape[:-rank])
-    rows = planes, sizes.product(grad.shape[-rank:])
-    zeros = ops.full((planes, sizes.product(x.shape[-rank:])), 0, x.dtype)
-    indices = ops.iota(rows), ops.reshape(settings[-1], rows)
-    return ops.reshape(ops.scatter(zeros, [0, 1], indices, ops.reshape(grad, rows), "add"), x.shape)
+    return _placed(rank, grad, settings[-1], x.shape, "add")
+
+
+def _max_unpool(
+    rank: int, x: Value, positions: Value, *_: Any, out: TensorType, check: Checker
+) -> Value:
+    area = sizes.product(out.shape[-rank:])
+    positions = checked(positions, area, check, RuntimeError, "Found an invalid max index")
+    return _placed(rank, x, positions, out.shape, None)
 
 
 # Averages
@@ -180,6 +227,9 @@ _FAMILIES: dict[str, Any] = {
     "max_pool{}d_with_indices_backward": _max_pool_backward,
     "adaptive_max_pool{}d": _adaptive_max_pool,
     "adaptive_max_pool{}d_backward": _max_pool_backward,
+    "fractional_max_pool{}d": _fractional_max_pool,
+    "fractional_max_pool{}d_backward": _max_pool_backward,
+    "max_unpool{}d": _max_unpool,
     "avg_pool{}d": _avg_pool,
     "avg_pool{}d_backward": _avg_pool_backward,
     "_adaptive_avg_pool{}d": _adaptive_avg_pool,

@@ -1,0 +1,76 @@
+"""The decompositions of ops that fuse several others."""
+
+import torch
+import torch.nn.functional as F
+from frontend.rules.samples import check_gradients, randn
+from harness import check
+from torch import nn
+
+aten = torch.ops.aten
+
+
+def test_batch_norm_with_update(target):
+    def function(x, weight, mean, variance):
+        frozen = aten._batch_norm_no_update(x, weight, -weight, mean, variance.abs(), 0.1, 1e-5)
+        return frozen[0], aten._batch_norm_with_update(
+            x, weight, -weight, mean, variance, 0.1, 1e-5
+        )
+
+    calls = randn((2, 3, 4), 3, 3, 3), randn((5, 2, 7), 2, 2, 2)
+    check(function, *calls, target=target)
+
+
+def test_chunks_and_masked_indices(target):
+    def function(x, index):
+        inside = index < x.shape[0]
+        return (
+            torch._chunk_cat([x, x[:, 0]], 0, 3),
+            aten._unsafe_masked_index(x, inside[:, None], [index], 7),
+            aten._unsafe_masked_index_put_accumulate(x, inside[:, None], [index], x[0]),
+        )
+
+    calls = [(torch.randn(rows, rows + 1), torch.arange(-3, rows + 2)) for rows in (4, 8)]
+    check(function, *calls, target=target)
+
+
+def test_fused_attention_layers():
+    attention = nn.MultiheadAttention(8, 2, batch_first=True).eval()
+    layers = [
+        nn.TransformerEncoderLayer(
+            8, 2, 6, 0, activation, batch_first=True, norm_first=first
+        ).eval()
+        for activation, first in (("relu", False), ("gelu", True))
+    ]
+
+    def function(x, noise):
+        padding = noise > 0
+        return (
+            attention(x, x, x, key_padding_mask=padding),
+            layers[0](x, src_key_padding_mask=padding),
+            layers[1](x),
+        )
+
+    calls = randn((2, 5, 8), (2, 5)), randn((3, 7, 8), (3, 7))
+    calls[0][1][0] = 1
+    check(function, *calls, target="cpu")
+
+
+@torch._dynamo.config.patch(specialize_float=True)  # Or Dynamo starts its compilation again.
+def test_linear_cross_entropy_in_chunks():
+    options = nn.LinearCrossEntropyOptions(batch_chunk_size=2, allow_retain_graph=True)
+
+    def function(x, matrix, bias, labels):
+        return [
+            F.linear_cross_entropy(x, matrix, labels, linear_bias=bias, options=options),
+            F.linear_cross_entropy(
+                x.detach(), matrix.detach(), labels, reduction="none", options=options
+            )
+            * x[:, 0],
+        ]
+
+    def call(batch, depth, classes):
+        labels = torch.randint(classes, (batch,))
+        labels[0] = -100
+        return *randn((batch, depth), (classes, depth), classes), labels
+
+    check_gradients(function, call(3, 4, 5), call(7, 6, 9))
