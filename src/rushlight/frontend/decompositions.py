@@ -106,7 +106,7 @@ def _encoder_layer(x: torch.Tensor, *args: Any) -> torch.Tensor:
     attention, (gelu, norm_first, eps), (mask, mask_type) = args[:6], args[6:9], args[17:]
 
     def attend(x: torch.Tensor) -> Any:
-        operands = [x, x, x, *attention, mask, False, False, mask_type]
+        operands: list[Any] = [x, x, x, *attention, mask, False, False, mask_type]
         return _multi_head_attention(*operands)[0]
 
     def feed(x: torch.Tensor) -> Any:
@@ -143,7 +143,7 @@ def _linear_cross_entropy(
 
 
 def _linear_cross_entropy_per_sample(*args: Any) -> torch.Tensor:
-    operands = [*args[:5], "none", args[5], False, False, False]
+    operands: list[Any] = [*args[:5], "none", args[5], False, False, False]
     return _linear_cross_entropy(*operands)[0]
 
 
@@ -176,7 +176,7 @@ def decompose(
     """The calls that a decomposition makes, and their results; None if it does not apply."""
     args = as_python_call(call.op, call.args)
     metas = map_leaves(lambda x: x.meta if isinstance(x, Tensor) else x, args)
-    operands = [Alias(Storage(x)) for x in leaves(args) if isinstance(x, Tensor)]
+    operands: list[Any] = [Alias(Storage(x)) for x in leaves(args) if isinstance(x, Tensor)]
     functionaliser = Functionaliser()
     functionaliser.source = call.source
     try:

@@ -8,8 +8,11 @@ from frontend.rules.samples import check_gradients, check_raises
 from harness import check
 
 
-def bags(rows, width, length):
-    """A table, ids, offsets with an empty bag and a bag of padding, and a weight for each id."""
+def bags(length, rows=6, width=19):
+    """A table, ids, offsets with an empty bag and a bag of padding, and a weight for each id.
+
+    PyTorch fixes the sizes of a table of bags.
+    """
     ids = torch.randint(rows, (length,))
     ids[:2] = 1
     offsets = torch.tensor([0, 2, 2, *range(5, length, 3)])
@@ -29,7 +32,7 @@ def test_bags(target):
             F.embedding_bag(ids[None], table, mode="max"),
         )
 
-    calls = bags(4, 3, 9), bags(6, 19, 23)
+    calls = bags(9), bags(23)
     calls[1][0][2, :5], calls[1][0][3, 3:7] = math.nan, -math.inf
     check(function, *calls, target=target)
 
@@ -42,12 +45,12 @@ def test_gradients_of_bags():
             F.embedding_bag(ids, table, offsets, mode="sum", per_sample_weights=weights),
         )
 
-    check_gradients(function, bags(4, 3, 9), bags(6, 19, 23))
+    check_gradients(function, bags(9), bags(23))
 
 
 def test_bad_ids_and_offsets_raise(target):
-    table, ids, offsets, _ = bags(4, 3, 9)
-    bad = [(table, ids + 3, offsets), (table, ids, offsets + 1), (table, ids, offsets * 2)]
+    table, ids, offsets, _ = bags(9)
+    bad = [(table, ids + 5, offsets), (table, ids, offsets + 1), (table, ids, offsets * 2)]
     check_raises(
         lambda x, ids, starts: F.embedding_bag(ids, x, starts), (table, ids, offsets), bad, target
     )
@@ -57,7 +60,7 @@ def test_renormalising_changes_the_table(target):
     def function(table, ids, *_):
         return F.embedding(ids, table, max_norm=2.0), F.embedding(ids[2:], table, None, 1.5, 1.0)
 
-    check(function, bags(4, 3, 9), bags(30, 5, 23), target=target)
+    check(function, bags(9, 4, 3), bags(23, 30, 5), target=target)
 
 
 def test_segments(target):

@@ -19,5 +19,6 @@ def test_distances():
 
 
 def test_bilinear():
-    calls = randn((2, 3), (2, 4), (5, 3, 4), (5,)), randn((6, 2), (6, 5), (3, 2, 5), (3,))
+    # PyTorch fixes the number of features.
+    calls = [randn((batch, 3), (batch, 4), (2, 3, 4), 2) for batch in (5, 6)]
     check_gradients(lambda *operands: [F.bilinear(*operands)], *calls)
