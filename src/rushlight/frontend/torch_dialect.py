@@ -257,6 +257,8 @@ class _Writer(SizeWriter):
             signature = f"({types(operands)}) -> ({listed(declared)})"
             text = f"torch.operator {string(f'torch.{name}')}({listed(operands)}) : {signature}"
             made = self.b.several(text, *declared)
+        if torch.Tag.nondeterministic_seeded in op.tags or op.namespace != "aten":
+            self.b.forget_last()
         made = self._op("prim.ListUnpack", made, *results) if gives_list else made
         self.values.update(zip(call.results, made, strict=True))
         for result, held in zip(call.results, made, strict=True):

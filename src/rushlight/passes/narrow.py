@@ -90,7 +90,7 @@ def _within(span: Range, dtype: DType) -> bool:
 
 def _size_range(size: sizes.Size) -> Range:
     low, high = sizes.bounds(size)
-    return (low, LONGEST_AXIS) if high == math.inf and low > -math.inf else (low, high)
+    return (low, LONGEST_AXIS // 2) if high == math.inf and low > -math.inf else (low, high)
 
 
 def _hull(numbers: list[float]) -> Range | None:

@@ -297,3 +297,36 @@ def test_ops_carry_their_source_lines_and_odd_names_stay_text(any_dialect, tmp_p
     exec(compile(path.read_text(), path, "exec"), scope)
     text = check_export(scope["function"], ({key: torch.randn(3)},), dialect=any_dialect)
     assert text.isascii() and r'a \22b\22 \5C \C3\A9.py":2:0' in text
+
+
+def test_linalg_checks_how_sizes_relate():
+    n = Dim("n")
+    program = rushlight.export(
+        lambda a, b: a.sum() + b, randn(6, 3), dynamic_shapes=[{0: 2 * n}, {0: n}]
+    )
+    run = iree(program.to_mlir("linalg"), "linalg")
+    assert run(torch.ones(4).numpy(), torch.ones(2).numpy())[0].tolist() == [5, 5]
+    with pytest.raises(RuntimeError, match=r"a.shape\[0\] == 2\*n"):
+        run(torch.ones(5).numpy(), torch.ones(2).numpy())
+
+
+def test_tosa_is_exact_where_a_result_is_rounded_or_wide():
+    def function(x, wide):
+        squares = (torch.arange(x.shape[2]) ** 2).float()
+        picked = F.interpolate(x, size=x.shape[2] // 2)
+        return (
+            picked,
+            squares.sqrt().floor(),
+            wide.float(),
+            wide[[1, 0]],
+            wide[2:] + x.shape[2] * 10**9,
+        )
+
+    wide = torch.tensor([2**63 - 1, -(2**63), -5, 2**31])
+    calls = [(torch.randn(2, 3, n), wide) for n in (82, 110)]
+    check_export(function, *calls, dialect="tosa")
+
+
+def test_random_ops_are_not_merged_in_the_torch_dialect():
+    program = rushlight.export(lambda x: torch.rand_like(x) - torch.rand_like(x), randn(3))
+    assert program.to_mlir("torch").count('"torch.aten.rand_like"(') == 2

@@ -189,6 +189,10 @@ class Builder:
             )
         return [Ssa(name, type) for name, type in zip(names, result_types, strict=True)]
 
+    def forget_last(self) -> None:
+        """The latest op gives other results each time, so it must not stand in for a later one."""
+        self._known.pop(self._block.ops[-1].text, None)
+
     def op(self, text: str, type: str) -> Ssa:
         return self.several(text, type)[0]
 

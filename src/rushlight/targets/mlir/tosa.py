@@ -104,26 +104,10 @@ class Tosa(Emitter):
         """No op turns a shape into a tensor, so a row of ones is summed."""
         if isinstance(size, int):
             return self._filled(size, DType.i32, 1)
-        if isinstance(size, sizes.Polynomial):
-            terms = [
-                self._product(
-                    [*map(self._size_value, atoms)] + [self._size_value(scale)] * (scale != 1)
-                )
-                if atoms
-                else self._size_value(scale)
-                for atoms, scale in size.terms
-            ]
-            return functools.reduce(functools.partial(self._function, "add"), terms)
-        if isinstance(size, sizes.Min | sizes.Max):
-            operands = map(self._size_value, (size.left, size.right))
-            return self._function(type(size).__name__.lower(), *operands)
         if not sizes.known_le(0, size):
             above, below = (self._count(sizes.maximum(x, 0)) for x in (size, -size))
             return self._function("sub", above, below)
         return self._count(size)
-
-    def _product(self, factors: Sequence[Tensor]) -> Tensor:
-        return functools.reduce(functools.partial(self._function, "mul"), factors)
 
     def _count(self, size: Size) -> Tensor:
         """A tensor cannot be empty, so it counts one too many if the size may be zero."""
@@ -213,11 +197,24 @@ class Tosa(Emitter):
         result = DType.bool if function in ("eq", "lt", "le") else dtype
         return self.generic(f"tosa.{name}", operands, result, shape, (), **properties)
 
+    def _must_be_exact(self, value: Value) -> bool:
+        """A single number is cheap to mend, and may go on to choose positions."""
+        return value.rank == 0 or value in self._rounded
+
+    def _exact_root(self, x: Tensor) -> Tensor:
+        rough = self._function("sqrt", x)
+        missing = self._function("sub", x, self._function("mul", rough, rough))
+        return self._mended(rough, missing, self._function("add", rough, rough))
+
     def _exact_quotient(self, a: Tensor, b: Tensor) -> Tensor:
         """A product with the reciprocal may fall just short of a whole quotient; this mends it."""
         rough = self._function("div", a, b)
         missing = self._function("sub", a, self._function("mul", rough, b))
-        mended = self._function("add", rough, self._function("div", missing, b))
+        return self._mended(rough, missing, b)
+
+    def _mended(self, rough: Tensor, missing: Tensor, slope: Tensor) -> Tensor:
+        """One step of Newton's method."""
+        mended = self._function("add", rough, self._function("div", missing, slope))
         finite = self._function("lt", self._function("abs", mended), np.inf)
         return self._function("select", finite, mended, rough)
 
@@ -280,8 +277,10 @@ class Tosa(Emitter):
                 )
             case Select():
                 return self._function("select", *operands)
-            case Map("div") if last.dtype.is_float and node.results[0] in self._rounded:
+            case Map("div") if last.dtype.is_float and self._must_be_exact(node.results[0]):
                 return self._exact_quotient(*operands)
+            case Map("sqrt") if self._must_be_exact(node.results[0]):
+                return self._exact_root(operands[0])
             case Map("div") if last.op == Map("sqrt"):
                 root = self._function("rsqrt", self.arranged(self.views[last.operands[0]], axes))
                 plain = ops.uniform(node.operands[0]) == 1

@@ -6,6 +6,7 @@ moved to 32 bits wherever it can be, and i64 remains only where values may need 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -45,7 +46,9 @@ _MOST_GROUPS = 64
 def legalise(graph: Graph) -> Graph:
     graph = simplify(demote_floats(simplify(rewrite(graph, _sign_bit))))
     graph = legal.legalised(graph, TITLE, _claims, _lower)
-    graph = simplify(rewrite(simplify(narrow_integers(graph)), _in_halves))
+    graph = simplify(
+        rewrite(simplify(narrow_integers(rewrite(graph, _size_arithmetic))), _in_halves)
+    )
     legal.refuse(TITLE, [node for node in graph.walk() if not _has_types(node)])
     return graph
 
@@ -53,6 +56,29 @@ def legalise(graph: Graph) -> Graph:
 def _has_types(node: Node) -> bool:
     values = node.operands + node.results
     return all(x.dtype not in (DType.f64, DType.u64) and 0 not in x.shape for x in values)
+
+
+def _size_arithmetic(node: Node) -> Value | None:
+    """A size becomes a value by counting, so only those that could be an axis's do."""
+    size = node.op.size if isinstance(node.op, p.SizeValue) else None
+    if isinstance(size, sizes.Polynomial):
+        terms = (
+            functools.reduce(ops.mul, [ops.as_value(x, DType.i64) for x in (*atoms, scale)])
+            for atoms, scale in size.terms
+        )
+        return functools.reduce(ops.add, terms)
+    if isinstance(size, sizes.Operation):
+        left, right = (ops.as_value(x, DType.i64) for x in (size.left, size.right))
+        if isinstance(size, sizes.Min | sizes.Max):
+            return ops.pointwise(type(size).__name__.lower(), left, right)
+        if sizes.known_le(0, size.left) and sizes.known_le(0, size.right):
+            quotient = ops.div(left, right)
+            return (
+                quotient
+                if isinstance(size, sizes.FloorDiv)
+                else ops.sub(left, ops.mul(quotient, right))
+            )
+    return None
 
 
 def _sign_bit(node: Node) -> Value | None:
@@ -204,14 +230,17 @@ def _in_halves(node: Node) -> Value | None:
             whole = ops.add(whole, ops.mul(ops.convert(part, target), unit))
             rest = ops.sub(rest, ops.mul(ops.convert(part, rest.dtype), unit))
         return whole
-    if x.dtype is DType.u32 and target.is_float:
+    if (x.dtype is DType.u32 and target.is_float) or (x.dtype.is_float and target is DType.u32):
         return ops.convert(ops.convert(x, DType.i64), target)
     if x.dtype is not DType.i64 or not (target.is_float or isinstance(node.op, p.Gather)):
         return None
     low = ops.convert(x, DType.i32)
-    high = ops.pointwise("shift_right", ops.sub(x, ops.convert(low, x.dtype)), 32)
-    halves = [ops.convert(high, DType.i32), low]
+    high = ops.convert(ops.pointwise("shift_right", x, 32), DType.i32)
     if isinstance(node.op, p.Gather):
-        halves = [apply(node.op, half, *node.operands[1:]) for half in halves]
-    high, low = (ops.convert(half, target.compute) for half in halves)
-    return ops.convert(ops.add(ops.mul(high, 2**32), low), target)
+        high, low = (
+            ops.convert(apply(node.op, half, *node.operands[1:]), target) for half in (high, low)
+        )
+        return ops.or_(ops.pointwise("shift_left", high, 32), ops.and_(low, 2**32 - 1))
+    # With the low half signed, a small number has no high half, and converts exactly.
+    high, carry, low = (ops.convert(part, DType.f32) for part in (high, ops.lt(low, 0), low))
+    return ops.convert(ops.add(ops.mul(ops.add(high, carry), 2**32), low), target)

@@ -1,6 +1,7 @@
 """A Graph as a module of MLIR text, in one of the dialects that are written from primitives."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from rushlight.dump import Dump
 from rushlight.errors import UnsupportedError
@@ -8,7 +9,7 @@ from rushlight.ir import ops
 from rushlight.ir.binding import inline
 from rushlight.ir.graph import Graph, Value
 from rushlight.ir.readings import readings
-from rushlight.ir.sizes import Size, symbols
+from rushlight.ir.sizes import Size, Symbol, minimum, substitute, symbols
 from rushlight.ir.types import Array, DType
 from rushlight.ir.verify import verify
 from rushlight.passes.simplify import simplify
@@ -16,6 +17,7 @@ from rushlight.targets.mlir import legal
 from rushlight.targets.mlir.emitter import Emitter
 from rushlight.targets.mlir.linalg import Linalg
 from rushlight.targets.mlir.printer import Module
+from rushlight.targets.mlir.sizes import Tensor
 from rushlight.targets.mlir.stablehlo import StableHlo
 from rushlight.targets.mlir.tosa import Tosa
 
@@ -46,6 +48,7 @@ def write_mlir(
     graph = dump.stage("legalise", verify(emitter.legalise(graph)))
 
     arguments = emitter.arguments(given)
+    _require_relations(emitter, arguments, names)
     emitter.measure(arguments)
     readable = readings([size for value in given for size in value.shape]).keys()
     for margin, text in guards.items():
@@ -54,6 +57,30 @@ def write_mlir(
     results = emitter.run(graph, [*arguments, *map(emitter.constant, constants)])
     module.add_entry(entry, emitter.b.function(arguments, results, names))
     return dump.stage(dialect, str(module), suffix="mlir")
+
+
+def _require_relations(emitter: Emitter, arguments: Sequence[Tensor], names: Sequence[str]) -> None:
+    """Each axis gets a symbol of its own here, to check that it is what the others make it."""
+    own = [
+        replace(
+            x,
+            shape=tuple(
+                n if isinstance(n, int) else Symbol(f"{name}.shape[{k}]")
+                for k, n in enumerate(x.shape)
+            ),
+        )
+        for x, name in zip(arguments, names, strict=True)
+    ]
+    emitter.measure(own)
+    expected, actual = ([size for x in side for size in x.shape] for side in (arguments, own))
+    values: dict[Symbol, Size] = {}
+    for symbol, reading in readings(expected).items():
+        values[symbol] = (
+            actual[reading.position] - substitute(reading.rest, values)
+        ) // reading.scale
+    for size, given in zip(expected, actual, strict=True):
+        if symbols(size) <= values.keys() and (gap := substitute(size, values) - given) != 0:
+            emitter.require(minimum(gap, -gap), f"{given} == {size}")
 
 
 def _with_integer_constants(graph: Graph, constants: Sequence[Array]) -> Graph:
