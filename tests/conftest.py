@@ -1,3 +1,4 @@
+import gc
 import os
 from dataclasses import replace
 
@@ -11,6 +12,10 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("harness")
 os.environ["RUSHLIGHT_CACHE_DIR"] = os.devnull  # Every test compiles, unless it asks for a cache.
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each full collection would walk all that PyTorch and transformers have imported.
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,7 @@
 """Runs a function through `torch.compile` and through eager PyTorch, and compares all they do."""
 
 import copy
+import itertools
 
 import torch
 import torch.fx.experimental._config as shape_config
@@ -10,14 +11,22 @@ from rushlight.frontend.backend import backend
 
 
 class Compiled:
-    """A function compiled whole, with no fallback, that counts its compilations."""
+    """A function compiled whole, with no fallback, that counts its compilations.
+
+    With several targets, Dynamo traces it once for them all, and `target` says which one runs.
+    """
 
     def __init__(self, function, target="cpu", dynamic=True, fallback="error"):
-        self.compilations = 0
+        self.compilations, targets = 0, [target] if isinstance(target, str) else target
+        self.target = targets[0]
 
         def counting(module, inputs):
             self.compilations += 1
-            return backend(module, inputs, options={"target": target, "fallback": fallback})
+            each = {
+                x: backend(module, inputs, options={"target": x, "fallback": fallback})
+                for x in targets
+            }
+            return lambda *args: each[self.target](*args)
 
         torch.compiler.reset()
         self._function = torch.compile(function, backend=counting, fullgraph=True, dynamic=dynamic)
@@ -39,16 +48,25 @@ def assert_same(actual, expected, **tolerances):
             assert type(a) is type(b) and a == b
 
 
-def check(function, *calls, target, dynamic=True, compilations=1, fallback="error", **tolerances):
+def check(
+    function, *calls, target=None, dynamic=True, compilations=1, fallback="error", **tolerances
+):
     """Each call is a tuple of arguments. Results and mutated arguments must match eager's.
 
-    By default every size is dynamic, and one compilation must serve all the calls.
+    By default it runs on both targets, every size is dynamic, and one compilation must serve all
+    the calls.
     """
     assert not dynamic or len(calls) > 1, "a dynamic artifact is run at two sizes or more"
-    compiled = Compiled(function, target, dynamic, fallback)
-    for args in calls:
+    targets = [target] if target else ["reference", "cpu"]
+    compiled = Compiled(function, targets, dynamic, fallback)
+    for args, compiled.target in itertools.product(calls, targets):
         ours, theirs = copy.deepcopy(args), copy.deepcopy(args)  # This keeps strides and overlaps.
         with torch.no_grad():
-            assert_same(compiled(*ours), function(*theirs), **tolerances)
+            assert_same(
+                compiled(*ours),
+                function(*theirs),
+                msg=lambda text: f"{compiled.target}: {text}",
+                **tolerances,
+            )
         assert_same(ours, theirs, **tolerances)
     assert compiled.compilations == compilations

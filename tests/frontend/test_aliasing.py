@@ -23,7 +23,7 @@ VIEWS = {
 
 
 @pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
-def test_a_write_through_a_view_shows_in_the_others(view, target):
+def test_a_write_through_a_view_shows_in_the_others(view):
     def function(x, y):
         local = y + 1
         earlier, before = local[1], local * 1
@@ -31,7 +31,7 @@ def test_a_write_through_a_view_shows_in_the_others(view, target):
         view(x).zero_()
         return earlier * 2, before, local, x + y
 
-    check(function, *CALLS, target=target)
+    check(function, *CALLS)
 
 
 def swap(x, y):
@@ -57,8 +57,8 @@ def into_out(x, y):
 
 
 @pytest.mark.parametrize("function", [swap, shift, optimiser_step, into_out])
-def test_writes_to_inputs(function, target):
-    check(function, *CALLS, target=target)
+def test_writes_to_inputs(function):
+    check(function, *CALLS)
 
 
 def test_results_alias_and_are_laid_out_as_in_eager(target):
@@ -120,17 +120,17 @@ def test_overlapping_inputs(target):
     ],
     ids=["transposed", "interleaved", "another-dtype"],
 )
-def test_overlapping_inputs_with_other_layouts(pair, target):
-    check(write_then_read, pair(torch.randn(6, 6)), pair(torch.randn(10, 10)), target=target)
+def test_overlapping_inputs_with_other_layouts(pair):
+    check(write_then_read, pair(torch.randn(6, 6)), pair(torch.randn(10, 10)))
 
 
-def test_a_written_input_that_overlaps_itself(target):
+def test_a_written_input_that_overlaps_itself():
     def function(x):
         x[0] += 1
         return x * 1
 
     calls = [(torch.randn(n).expand(3, n),) for n in (5, 9)]
-    check(function, *calls, target=target)
+    check(function, *calls)
 
 
 def test_overlap_between_widths_is_refused():
@@ -140,20 +140,20 @@ def test_overlap_between_widths_is_refused():
     assert x.tolist() == [1] * 8
 
 
-def test_a_view_of_another_width_starts_where_its_input_does(target):
+def test_a_view_of_another_width_starts_where_its_input_does():
     calls = [(torch.randn(n + 4)[4:],) for n in (6, 10)]
-    check(lambda x: x.view(torch.int16)[1:], *calls, target=target)
+    check(lambda x: x.view(torch.int16)[1:], *calls)
 
 
-def test_views_of_a_result_whose_operand_had_an_offset(target):
+def test_views_of_a_result_whose_operand_had_an_offset():
     def function(x, y):
         result = torch.select_scatter(x[1:], y[0], 0, 1)
         return result[0], result[1]
 
-    check(function, *CALLS, target=target)
+    check(function, *CALLS)
 
 
-def test_as_strided_sees_the_whole_storage(target):
+def test_as_strided_sees_the_whole_storage():
     def function(x, y):
         flat = (x + y).view(-1)
         return (
@@ -162,13 +162,11 @@ def test_as_strided_sees_the_whole_storage(target):
             torch.as_strided_scatter(x * 1, y[:2, :2], (2, 2), (7, 2), 3),
         )
 
-    check(function, *CALLS, target=target)
+    check(function, *CALLS)
 
 
-def test_dropout_outside_training_is_its_input(target):
-    check(
-        lambda x, y: torch.nn.functional.dropout(x, 0.5, False).add_(y) * 1, *CALLS, target=target
-    )
+def test_dropout_outside_training_is_its_input():
+    check(lambda x, y: torch.nn.functional.dropout(x, 0.5, False).add_(y) * 1, *CALLS)
 
 
 def test_overlap_is_noticed_in_a_graph_with_gradients():

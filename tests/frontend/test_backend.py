@@ -84,10 +84,8 @@ def test_by_default_one_warning_names_them_and_pytorch_runs_them():
     assert_names_both(str(warning.message))
 
 
-def test_allowed_fallbacks_are_silent_and_dynamic(target):
-    check(
-        two_unsupported, (torch.randn(3, 4),), (torch.randn(6, 2),), target=target, fallback="allow"
-    )
+def test_allowed_fallbacks_are_silent_and_dynamic():
+    check(two_unsupported, (torch.randn(3, 4),), (torch.randn(6, 2),), fallback="allow")
 
 
 def test_extern_calls_with_effects_run_in_order(target):
@@ -212,21 +210,21 @@ def test_weights_are_never_stale(target):
     assert compiled.compilations == 1
 
 
-def test_changing_numbers_do_not_recompile(target):
+def test_changing_numbers_do_not_recompile():
     def function(x, scale, count):
         return x * scale + count, x / x.shape[0] ** 0.5, x[:count], x.shape[0] * count
 
-    check(function, (torch.randn(6), 0.3, 2), (torch.randn(9), -2.5, 5), target=target)
+    check(function, (torch.randn(6), 0.3, 2), (torch.randn(9), -2.5, 5))
 
 
-def test_sizes_that_come_from_floats(target):
+def test_sizes_that_come_from_floats():
     def function(x):
         return torch.arange(int(x.shape[0] * 1.15)) + x.sum(), x[: int(x.shape[0] * 0.5)]
 
-    check(function, (torch.randn(20),), (torch.randn(7),), (torch.randn(100),), target=target)
+    check(function, (torch.randn(20),), (torch.randn(7),), (torch.randn(100),))
 
 
-def test_autocast_and_grad_mode_inside_the_graph(target):
+def test_autocast_and_grad_mode_inside_the_graph():
     def function(x, weight):
         with torch.autocast("cpu"):
             low = F.linear(x, weight)
@@ -234,15 +232,15 @@ def test_autocast_and_grad_mode_inside_the_graph(target):
             return low, F.linear(x, weight)
 
     calls = [(torch.randint(9, (m, 6)).float(), torch.randint(9, (4, 6)).float()) for m in (3, 8)]
-    check(function, *calls, target=target)
+    check(function, *calls)
 
 
-def test_inference_mode(target):
+def test_inference_mode():
     def function(x):
         return x.mul_(2).reshape(-1).softmax(0)
 
     with torch.inference_mode():
-        check(function, (torch.randn(3, 4),), (torch.randn(5, 2),), target=target)
+        check(function, (torch.randn(3, 4),), (torch.randn(5, 2),))
 
 
 def test_gradients_flow_through_aot_autograd(target):
@@ -295,11 +293,11 @@ def test_the_demo_runs_with_no_compiler_and_no_import(tmp_path):
     assert "matches eager" in done.stdout
 
 
-def test_python_integers_do_not_wrap(target):
+def test_python_integers_do_not_wrap():
     def function(x, seed):
         return x + (seed * 6364136223846793005 + 1) % 1000003
 
-    check(function, (torch.ones(3), 12345), (torch.ones(5), 987654321), target=target)
+    check(function, (torch.ones(3), 12345), (torch.ones(5), 987654321))
 
 
 def test_a_failed_call_leaves_no_half_done_work_in_an_input(target):

@@ -47,15 +47,15 @@ def looping_calls():
     ]
 
 
-def test_cond(target):
-    check(branching, *branching_calls(), target=target)
+def test_cond():
+    check(branching, *branching_calls())
 
 
-def test_while_loop(target):
-    check(looping, *looping_calls(), target=target)
+def test_while_loop():
+    check(looping, *looping_calls())
 
 
-def test_a_condition_on_sizes_and_a_loop_over_an_integer(target):
+def test_a_condition_on_sizes_and_a_loop_over_an_integer():
     def function(x):
         y = torch.cond(x.shape[0] > 4, torch.sin, torch.cos, (x,))
         i, total = while_loop(
@@ -63,24 +63,24 @@ def test_a_condition_on_sizes_and_a_loop_over_an_integer(target):
         )
         return total, i
 
-    check(function, (torch.randn(3, 2),), (torch.randn(6, 5),), target=target)
+    check(function, (torch.randn(3, 2),), (torch.randn(6, 5),))
 
 
-def test_only_the_branch_that_is_taken_can_raise(target):
+def test_only_the_branch_that_is_taken_can_raise():
     def function(x, index):
         return torch.cond(index.amax() < x.shape[0], lambda: x[index], lambda: index * 0.5)
 
     calls = (torch.randn(4), torch.tensor([1, 3])), (torch.randn(5), torch.tensor([9, 0, 2]))
-    check(function, *calls, target=target)
+    check(function, *calls)
 
 
-def test_a_write_to_an_input_after_a_branch(target):
+def test_a_write_to_an_input_after_a_branch():
     def function(x, flag):
         x += torch.cond(flag, torch.neg, torch.exp, (x.flip(0),))
         return x * 2
 
     calls = [(torch.randn(n), torch.tensor(flag)) for n, flag in [(4, True), (7, False)]]
-    check(function, *calls, target=target)
+    check(function, *calls)
 
 
 def test_branches_of_different_sizes_are_named():

@@ -6,11 +6,10 @@ from unittest import mock
 
 import torch
 from graphs import fenced
-from harness import assert_same
+from harness import Compiled, assert_same
 
 from rushlight import pipeline
 from rushlight.frontend import compat
-from rushlight.frontend.backend import backend
 from rushlight.frontend.tensors import DTYPES, to_tensor
 from rushlight.ir.types import TensorType
 
@@ -24,23 +23,15 @@ def _fenced_tensor(shape, strides, dtype):
 
 def check(program, fences=True, primitives=None):
     """Raises if the three disagree. `primitives` gathers the names of those that were compiled."""
-    function, target = program.function(), None
-
-    def both(module, inputs):
-        compiled = {
-            name: backend(module, inputs, options={"target": name, "fallback": "error"})
-            for name in ("reference", "cpu")
-        }
-        return lambda *args: compiled[target](*args)
+    function = program.function()
 
     def noting(graph, verify=pipeline.verify):
         if primitives is not None:
             primitives.update(getattr(x.op, "function", type(x.op).__name__) for x in graph.walk())
         return verify(graph)
 
-    torch.compiler.reset()
     dynamic = any(isinstance(size, str) for _, shape, _ in program.inputs for size in shape)
-    compiled = torch.compile(function, backend=both, fullgraph=True, dynamic=dynamic)
+    compiled = Compiled(function, ["reference", "cpu"], dynamic)
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.no_grad())
         stack.enter_context(mock.patch.object(pipeline, "verify", noting))
@@ -49,12 +40,14 @@ def check(program, fences=True, primitives=None):
         for call in range(1 + dynamic):
             theirs = program.arguments(call)
             expected = function(*theirs)
-            for target in ("reference", "cpu"):
+            for compiled.target in ("reference", "cpu"):
                 ours = program.arguments(call)
                 if fences:
                     ours = [_fenced_tensor(x.shape, x.stride(), x.dtype).copy_(x) for x in ours]
                 assert_same(
-                    (compiled(*ours), ours), (expected, theirs), msg=lambda m, t=target: f"{t}: {m}"
+                    (compiled(*ours), ours),
+                    (expected, theirs),
+                    msg=lambda text: f"{compiled.target}: {text}",
                 )
 
 

@@ -64,6 +64,6 @@ def check_gradients(function, *calls):
     assert len(calls) > 1 and compiled.compilations == 1
 
 
-def check_static(function, args, target, **tolerances):
+def check_static(function, args, target=None, **tolerances):
     """For operands of rank 0 and empty ones, whose sizes PyTorch never makes dynamic."""
     check(function, args, target=target, dynamic=False, **tolerances)

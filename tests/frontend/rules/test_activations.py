@@ -36,12 +36,12 @@ ACTIVATIONS = [
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_activations(target, dtype):
+def test_activations(dtype):
     def function(x):
         # At infinity, eager's two kernels for the exact GELU disagree with each other.
         return [f(x) for f in ACTIVATIONS], F.gelu(x.clamp(-50, 50))
 
-    check(function, (awkward(4, dtype),), (awkward(52, dtype),), target=target)
+    check(function, (awkward(4, dtype),), (awkward(52, dtype),))
 
 
 def test_gradients():
@@ -61,8 +61,8 @@ def test_gates_and_learnt_slopes():
     check_gradients(function, randn((2, 3, 4), 3), randn((4, 5, 10), 5))
 
 
-def test_dropout_gradient(target):
+def test_dropout_gradient():
     def function(grad, noise):
         return aten.native_dropout_backward(grad, noise > 0, 1.25)
 
-    check(function, randn(5, 5), randn(9, 9), target=target)
+    check(function, randn(5, 5), randn(9, 9))

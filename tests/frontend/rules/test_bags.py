@@ -19,7 +19,7 @@ def bags(length, rows=6, width=19):
     return torch.randn(rows, width), ids, offsets, torch.randn(length)
 
 
-def test_bags(target):
+def test_bags():
     def function(table, ids, offsets, weights):
         ended = torch.cat([offsets, offsets[:1] + ids.shape[0]])
         return (
@@ -34,7 +34,7 @@ def test_bags(target):
 
     calls = bags(9), bags(23)
     calls[1][0][2, :5], calls[1][0][3, 3:7] = math.nan, -math.inf
-    check(function, *calls, target=target)
+    check(function, *calls)
 
 
 def test_gradients_of_bags():
@@ -56,14 +56,14 @@ def test_bad_ids_and_offsets_raise(target):
     )
 
 
-def test_renormalising_changes_the_table(target):
+def test_renormalising_changes_the_table():
     def function(table, ids, *_):
         return F.embedding(ids, table, max_norm=2.0), F.embedding(ids[2:], table, None, 1.5, 1.0)
 
-    check(function, bags(9, 4, 3), bags(23, 30, 5), target=target)
+    check(function, bags(9, 4, 3), bags(23, 30, 5))
 
 
-def test_segments(target):
+def test_segments():
     def function(x, lengths):
         offsets = lengths.cumsum(1)
         return (
@@ -77,4 +77,4 @@ def test_segments(target):
 
     small = torch.randn(2, 5, 3), torch.tensor([[2, 0, 3], [1, 4, 0]])
     large = torch.randn(3, 9, 4), torch.tensor([[0, 2, 3, 4], [9, 0, 0, 0], [1, 1, 1, 6]])
-    check(function, small, large, target=target)
+    check(function, small, large)

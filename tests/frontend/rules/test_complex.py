@@ -13,8 +13,8 @@ def rotary_calls():
     return [(torch.randn(b, n, 2 * d), torch.randn(n, d)) for b, n, d in [(2, 3, 4), (5, 7, 6)]]
 
 
-def test_rotary_embeddings(target):
-    check(rotary, *rotary_calls(), target=target)
+def test_rotary_embeddings():
+    check(rotary, *rotary_calls())
 
 
 def test_rotary_embeddings_in_each_dialect(dialect):
@@ -38,8 +38,8 @@ def complex_calls(dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128], ids=str)
-def test_arithmetic(target, dtype):
-    check(arithmetic, *complex_calls(dtype), target=target)
+def test_arithmetic(dtype):
+    check(arithmetic, *complex_calls(dtype))
 
 
 def test_complex_arguments_and_results_of_an_executable():
@@ -49,17 +49,17 @@ def test_complex_arguments_and_results_of_an_executable():
     assert_same(run(a.t().contiguous().t(), b.conj(), r), arithmetic(a, b.conj(), r))
 
 
-def test_writes_through_the_parts(target):
+def test_writes_through_the_parts():
     def function(z):
         z.imag.mul_(2)
         z[0] += 1j
         return z.real
 
-    check(function, *[(torch.randn(n, 3, dtype=torch.complex64),) for n in (2, 5)], target=target)
+    check(function, *[(torch.randn(n, 3, dtype=torch.complex64),) for n in (2, 5)])
 
 
-def test_a_transform_is_left_to_pytorch_alone(target):
+def test_a_transform_is_left_to_pytorch_alone():
     def function(x):
         return torch.fft.irfft(torch.fft.rfft(x.sin()) * 2j).abs()
 
-    check(function, (torch.randn(3, 8),), target=target, dynamic=False, fallback="allow")
+    check(function, (torch.randn(3, 8),), dynamic=False, fallback="allow")

@@ -22,7 +22,7 @@ def product_calls(dtype):
     return [tuple(torch.randint(-3, 4, shape).to(dtype) for shape in call) for call in sizes]
 
 
-def test_products(target):
+def test_products():
     def function(a, b, bias):
         return (
             a @ b,
@@ -41,22 +41,22 @@ def test_products(target):
             torch.linalg.cross(a[..., :3], a[:1, :, 1:4]),
         )
 
-    check(function, *product_calls(torch.float32), target=target, **EXACT)
+    check(function, *product_calls(torch.float32), **EXACT)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int64])
-def test_products_in_other_dtypes(target, dtype):
+def test_products_in_other_dtypes(dtype):
     def function(a, b, bias):
         return torch.bmm(a, b), torch.addmm(bias, a[0], b[0], beta=2, alpha=3)
 
-    check(function, *product_calls(dtype), target=target, **EXACT)
+    check(function, *product_calls(dtype), **EXACT)
 
 
-def test_an_ignored_bias_and_empty_operands(target):
+def test_an_ignored_bias_and_empty_operands():
     def function(a, nans):
         return torch.addmm(nans, a, a, beta=0), a[:, :0] @ a[:0], a[:0] @ a
 
-    check_static(function, (torch.randn(3, 3), torch.full([3], math.nan)), target)
+    check_static(function, (torch.randn(3, 3), torch.full([3], math.nan)))
 
 
 def attention_call(batch, heads, queries, keys, depth):
@@ -70,7 +70,7 @@ def attention_calls():
     return attention_call(2, 2, 3, 5, 4), attention_call(3, 3, 6, 19, 8)
 
 
-def test_attention(target):
+def test_attention():
     def function(query, key, value, mask):
         few = query[:, ::2]
         return (
@@ -82,13 +82,13 @@ def test_attention(target):
             attend(few, key[:1, :1], value[:1, :1]),
         )
 
-    check(function, *attention_calls(), target=target)
+    check(function, *attention_calls())
 
 
-def test_attention_with_more_batch_axes(target):
+def test_attention_with_more_batch_axes():
     query, key, value, mask = attention_call(2, 2, 3, 5, 4)
     args = query[None, :, ::2], key[None], value[None], mask
-    check_static(lambda *operands: attend(*operands), args, target)
+    check_static(lambda *operands: attend(*operands), args)
 
 
 def test_attention_gradients():

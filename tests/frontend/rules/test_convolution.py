@@ -16,7 +16,7 @@ def images(dtype=torch.float32):
     ]
 
 
-def test_forward(target):
+def test_forward():
     def function(x, weight, bias):
         return (
             F.conv2d(x[:, :2], weight, bias),
@@ -26,17 +26,17 @@ def test_forward(target):
             F.conv3d(x[:, None], weight[:, None], bias, 2, 1),
         )
 
-    check(function, *images(), target=target, **EXACT)
+    check(function, *images(), **EXACT)
 
 
-def test_forward_in_a_half_type(target):
+def test_forward_in_a_half_type():
     def function(x, weight, bias):
         return F.conv2d(x, weight, bias, groups=2)
 
-    check(function, *images(torch.bfloat16), target=target, **EXACT)
+    check(function, *images(torch.bfloat16), **EXACT)
 
 
-def test_transposed(target):
+def test_transposed():
     def function(x, weight, bias):
         return (
             F.conv_transpose2d(x, weight),
@@ -45,7 +45,7 @@ def test_transposed(target):
             F.conv_transpose3d(x[:, None], weight[:1, None], stride=2),
         )
 
-    check(function, *images(), target=target, **EXACT)
+    check(function, *images(), **EXACT)
 
 
 def test_gradients():
@@ -61,9 +61,9 @@ def test_gradients():
     check_gradients(function, *images(torch.float64))
 
 
-def test_patches(target):
+def test_patches():
     def function(x):
         patches = F.unfold(x, (2, 3), (2, 1), 1, (1, 2))
         return patches, F.unfold(x[0], 2), F.fold(patches, x.shape[2:], (2, 3), (2, 1), 1, (1, 2))
 
-    check(function, whole((2, 3, 6, 7)), whole((3, 2, 9, 8)), target=target, **EXACT)
+    check(function, whole((2, 3, 6, 7)), whole((3, 2, 9, 8)), **EXACT)

@@ -18,8 +18,8 @@ def mask_calls():
     return [(torch.randn(4, 5),), (torch.randn(7, 3),), (torch.zeros(2, 6),)]
 
 
-def test_masks(target):
-    check(masks, *mask_calls(), target=target)
+def test_masks():
+    check(masks, *mask_calls())
 
 
 def test_masks_exported():
@@ -49,16 +49,16 @@ def test_numbers_read_from_tensors(target):
                 run(torch.randn(5), torch.tensor(bad))
 
 
-def test_distinct_values_and_counts(target):
+def test_distinct_values_and_counts():
     def function(x):
         both = {"return_inverse": True, "return_counts": True}
         flat = x.flatten()
         found = x.unique(**both), x.unique(), flat.unique_consecutive(**both)
         return found, flat.bincount(), flat.repeat_interleave(flat), x.nonzero_static(size=7)
 
-    check(function, (torch.randint(5, (4, 6)),), (torch.randint(9, (7, 2)),), target=target)
+    check(function, (torch.randint(5, (4, 6)),), (torch.randint(9, (7, 2)),))
     rows = (torch.randint(2, (9, 3)),)
-    check(lambda x: x.unique(dim=0, return_counts=True), rows, target=target, dynamic=False)
+    check(lambda x: x.unique(dim=0, return_counts=True), rows, dynamic=False)
 
 
 def test_a_wrong_number_of_values_for_a_mask_raises(target):

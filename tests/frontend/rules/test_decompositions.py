@@ -9,7 +9,7 @@ from torch import nn
 aten = torch.ops.aten
 
 
-def test_batch_norm_with_update(target):
+def test_batch_norm_with_update():
     def function(x, weight, mean, variance):
         frozen = aten._batch_norm_no_update(x, weight, -weight, mean, variance.abs(), 0.1, 1e-5)
         return frozen[0], aten._batch_norm_with_update(
@@ -17,10 +17,10 @@ def test_batch_norm_with_update(target):
         )
 
     calls = randn((2, 3, 4), 3, 3, 3), randn((5, 2, 7), 2, 2, 2)
-    check(function, *calls, target=target)
+    check(function, *calls)
 
 
-def test_chunks_and_masked_indices(target):
+def test_chunks_and_masked_indices():
     def function(x, index):
         inside = index < x.shape[0]
         return (
@@ -30,7 +30,7 @@ def test_chunks_and_masked_indices(target):
         )
 
     calls = [(torch.randn(rows, rows + 1), torch.arange(-3, rows + 2)) for rows in (4, 8)]
-    check(function, *calls, target=target)
+    check(function, *calls)
 
 
 def test_fused_attention_layers():

@@ -13,29 +13,29 @@ FUNCTIONS = [getattr(torch, name) for name in UNARY.split()]
 
 
 @pytest.mark.parametrize(("dtype", "rtol"), [(torch.float32, 1.3e-6), (torch.float64, 1e-13)])
-def test_unary(target, dtype, rtol):
+def test_unary(dtype, rtol):
     def function(x):
         return [f(x) for f in FUNCTIONS]
 
     edges = torch.tensor([1e-30, 1e-6, 0.9999, 1.0001, 1.9, 2.1, 3.4, 3.6, 9, 21, 80, 1e10, 1e30])
     calls = [(torch.cat([awkward(n), edges, -edges]).to(dtype),) for n in (3, 50)]
-    check(function, *calls, target=target, rtol=rtol, atol=torch.finfo(dtype).tiny)
+    check(function, *calls, rtol=rtol, atol=torch.finfo(dtype).tiny)
 
 
-def test_unary_in_a_half_type(target):
+def test_unary_in_a_half_type():
     calls = [(awkward(n, torch.bfloat16),) for n in (3, 50)]
-    check(lambda x: [f(x) for f in FUNCTIONS], *calls, target=target)
+    check(lambda x: [f(x) for f in FUNCTIONS], *calls)
 
 
-def test_logarithms_of_powers_are_whole(target):
+def test_logarithms_of_powers_are_whole():
     def function(twos, tens):
         return twos.log2(), twos.float().log2(), tens.log10(), twos.log2().exp2()
 
     calls = [(2 ** torch.arange(n).double(), 10 ** torch.arange(n // 4).double()) for n in (9, 64)]
-    check(function, *calls, target=target, **EXACT)
+    check(function, *calls, **EXACT)
 
 
-def test_binary_and_special(target):
+def test_binary_and_special():
     def function(a, b):
         return (
             a.atan2(b),
@@ -55,11 +55,11 @@ def test_binary_and_special(target):
             torch.special.ndtr(a),
         )
 
-    check(function, pairs(awkward(2)), pairs(awkward(7)), target=target)
+    check(function, pairs(awkward(2)), pairs(awkward(7)))
 
 
-def test_lerp(target):
+def test_lerp():
     def function(a, b, weight):
         return a.lerp(b, weight), a.lerp(b, 0.25), a.lerp(b, 0.75)
 
-    check(function, randn(5, 5, 5), randn(9, 9, 9), target=target)
+    check(function, randn(5, 5, 5), randn(9, 9, 9))

@@ -13,7 +13,7 @@ from harness import check
 aten = torch.ops.aten
 
 
-def test_fills(target):
+def test_fills():
     def function(x):
         n = x.shape[0]
         return (
@@ -38,10 +38,10 @@ def test_fills(target):
             torch.scalar_tensor(3, dtype=torch.half),
         )
 
-    check(function, randn((3, 4)), randn((5, 2)), target=target, **EXACT)
+    check(function, randn((3, 4)), randn((5, 2)), **EXACT)
 
 
-def test_ranges(target):
+def test_ranges():
     def function(x):
         n = x.shape[0]
         return (
@@ -59,7 +59,7 @@ def test_ranges(target):
             torch.linspace(0, 1, 0),
         )
 
-    check(function, randn(5), randn(12), target=target)
+    check(function, randn(5), randn(12))
 
 
 def test_assertion(target):

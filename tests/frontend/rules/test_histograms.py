@@ -11,11 +11,11 @@ def points(count):
     return torch.randint(-10, 11, (count, 2)) / 10, torch.rand(count)
 
 
-def test_histc(target):
+def test_histc():
     def function(x, _weights):
         return torch.histc(x, 10), torch.histc(x, 7, -0.5, 0.9), torch.histc(x * 0, 4)
 
-    check(function, points(9), points(300), target=target)
+    check(function, points(9), points(300))
 
 
 def test_histc_needs_a_finite_range(target):
@@ -23,7 +23,7 @@ def test_histc_needs_a_finite_range(target):
     check_raises(lambda x: torch.histc(x, 3), (x,), [(x * math.inf,), (x * math.nan,)], target)
 
 
-def test_histograms(target):
+def test_histograms():
     def function(x, weights, edges):
         return (
             *torch.histogram(x, 10),
@@ -33,4 +33,4 @@ def test_histograms(target):
             *torch.histogramdd(x, [edges, edges[1:]], density=True),
         )
 
-    check_static(function, (*points(300), torch.tensor([-0.7, -0.1, 0.2, 0.9])), target)
+    check_static(function, (*points(300), torch.tensor([-0.7, -0.1, 0.2, 0.9])))

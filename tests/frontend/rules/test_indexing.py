@@ -20,7 +20,7 @@ def indexed(rows, columns, count):
     return torch.randn(rows, columns), torch.randint(min(rows, columns), (count,))
 
 
-def test_reads(target):
+def test_reads():
     def function(x, i):
         cube = x[:, None] * x[:, :, None]
         return (
@@ -42,11 +42,11 @@ def test_reads(target):
             torch.isin(2, i),
         )
 
-    check(function, indexed(4, 5, 3), indexed(7, 6, 9), target=target, **EXACT)
+    check(function, indexed(4, 5, 3), indexed(7, 6, 9), **EXACT)
 
 
 @pytest.mark.filterwarnings("ignore:The reduce argument")
-def test_writes(target):
+def test_writes():
     def function(x, i, new):
         rows, columns, cube = (
             new[:, :1].expand(-1, x.shape[1]),
@@ -80,12 +80,12 @@ def test_writes(target):
         )
 
     calls = [(torch.randn(n + 2, n + 3), torch.randperm(n), torch.randn(n, 2)) for n in (3, 6)]
-    check(function, *calls, target=target)
+    check(function, *calls)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
 @pytest.mark.filterwarnings("ignore:index_reduce")
-def test_reducing_writes(target, dtype):
+def test_reducing_writes(dtype):
     def function(x, index, new):
         results = [x.index_reduce(0, index[:, 0], new, "mean", include_self=False)]
         for how in ("sum", "prod", "mean", "amax", "amin"):
@@ -96,7 +96,7 @@ def test_reducing_writes(target, dtype):
         x, new = ((3 * y).to(dtype) for y in randn((rows, columns), (count, columns)))
         return x, torch.randint(rows - 1, (count, columns)), new
 
-    check(function, call(4, 3, 6), call(6, 2, 9), target=target)
+    check(function, call(4, 3, 6), call(6, 2, 9))
 
 
 BAD_INDEX = {
@@ -130,7 +130,7 @@ def test_a_bad_index_raises_as_in_eager(target, name):
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-def test_bucketize(target, transposed):
+def test_bucketize(transposed):
     def function(x, boundaries):
         settings = [(right, narrow) for right in (False, True) for narrow in (False, True)]
         return [torch.bucketize(x, boundaries, right=r, out_int32=n) for r, n in settings]
@@ -140,10 +140,10 @@ def test_bucketize(target, transposed):
         x[0, :3] = torch.tensor([math.nan, math.inf, -math.inf])
         return x.t() if transposed else x, torch.randint(-2, 3, (count,)).float().sort().values
 
-    check(function, call(3, 5, 4), call(6, 4, 9), call(9, 17, 2), target=target)
+    check(function, call(3, 5, 4), call(6, 4, 9), call(9, 17, 2))
 
 
-def test_searchsorted(target):
+def test_searchsorted():
     def function(x, rows, order):
         ordered = rows.gather(1, order)
         return (
@@ -155,7 +155,7 @@ def test_searchsorted(target):
         )
 
     calls = randn((3, 4), (3, 6)), randn((5, 7), (5, 3))
-    check(function, *((x, rows, rows.argsort()) for x, rows in calls), target=target)
+    check(function, *((x, rows, rows.argsort()) for x, rows in calls))
 
 
 def test_gradients():
@@ -171,7 +171,7 @@ def test_gradients():
     check_gradients(function, indexed(4, 5, 8), indexed(7, 6, 19))
 
 
-def test_rank_0_and_empty(target):
+def test_rank_0_and_empty():
     def function(x, zero, matrix, none):
         return (
             x.gather(0, zero),
@@ -190,14 +190,14 @@ def test_rank_0_and_empty(target):
         )
 
     args = torch.tensor(0.5), torch.tensor(0), torch.randn(2, 3), torch.empty(0, dtype=torch.long)
-    check_static(function, args, target)
+    check_static(function, args)
 
 
-def test_masked_scatter(target):
+def test_masked_scatter():
     def function(x, source):
         return x.masked_scatter(x > 0, source), x.masked_scatter(x[0] > 0, source.t())
 
-    check(function, randn((3, 4), (5, 3)), randn((6, 5), (4, 9)), target=target, **EXACT)
+    check(function, randn((3, 4), (5, 3)), randn((6, 5), (4, 9)), **EXACT)
 
 
 def test_too_short_a_source_raises(target):
@@ -213,7 +213,7 @@ def test_repeats_of_a_known_total(target):
     check_raises(function, good, bad, target)
 
 
-def test_long_scattered_sums_of_half_types_do_not_stick(target):
+def test_long_scattered_sums_of_half_types_do_not_stick():
     def function(x, index, source):
         return x.index_add(0, index, source)
 
@@ -221,4 +221,4 @@ def test_long_scattered_sums_of_half_types_do_not_stick(target):
         ones = torch.ones(count, 32).bfloat16()
         return torch.zeros(2, 32).bfloat16(), torch.zeros(count).long(), ones
 
-    check(function, call(5000), call(700), target=target)
+    check(function, call(5000), call(700))

@@ -68,8 +68,8 @@ def margins(x, labels, weight):
     )
 
 
-def test_margins(target):
-    check(margins, margin_operands(3, 4), margin_operands(5, 9), target=target)
+def test_margins():
+    check(margins, margin_operands(3, 4), margin_operands(5, 9))
 
 
 @pytest.mark.xfail(

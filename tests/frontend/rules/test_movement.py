@@ -9,20 +9,20 @@ from harness import check
 aten = torch.ops.aten
 
 
-def test_pixel_shuffle(target):
+def test_pixel_shuffle():
     def function(x):
         return F.pixel_shuffle(x, 2), F.pixel_shuffle(x[0], 2), F.pixel_shuffle(x.mT, 1)
 
     calls = randn((2, 8, 3, 5)), randn((3, 12, 4, 2)), randn((5, 16, 7, 7))
-    check(function, *calls, target=target, **EXACT)
+    check(function, *calls, **EXACT)
 
 
-def test_pixel_unshuffle(target):
+def test_pixel_unshuffle():
     def function(x):
         return F.pixel_unshuffle(x, 3), F.pixel_unshuffle(x[0].mT, 3)
 
     calls = randn((2, 3, 6, 9)), randn((3, 2, 12, 6)), randn((4, 5, 9, 15))
-    check(function, *calls, target=target, **EXACT)
+    check(function, *calls, **EXACT)
 
 
 BOUNDS = [
@@ -42,24 +42,24 @@ BOUNDS = [
 
 
 @pytest.mark.parametrize("dim", [0, -1])
-def test_slice_scatter(target, dim):
+def test_slice_scatter(dim):
     def function(x, y):
         return [x.slice_scatter(aten.slice(y, dim, *bounds), dim, *bounds) for bounds in BOUNDS]
 
     calls = [randn(shape, shape) for shape in [(8, 9), (13, 10), (9, 17)]]
-    check(function, *calls, target=target, **EXACT)
+    check(function, *calls, **EXACT)
 
 
-def test_slice_scatter_between_dynamic_bounds(target):
+def test_slice_scatter_between_dynamic_bounds():
     def function(x, new):
         n = new.shape[0]
         return x.slice_scatter(new, 0, -n), x.slice_scatter(new, 0, 1, 2 * n + 1, 2)
 
     calls = randn((9, 3), (2, 3)), randn((12, 5), (4, 5)), randn((20, 2), (7, 2))
-    check(function, *calls, target=target, **EXACT)
+    check(function, *calls, **EXACT)
 
 
-def test_views_merge_and_split_dynamic_axes(target):
+def test_views_merge_and_split_dynamic_axes():
     def function(x):
         a, b, c = x.shape
         merged = x.view(a * b, c) + 1
@@ -73,10 +73,10 @@ def test_views_merge_and_split_dynamic_axes(target):
             merged.t().reshape(-1).unflatten(0, (a, c, b))[:, 1:] * 2,
         )
 
-    check(function, randn((2, 3, 4)), randn((4, 5, 3)), randn((3, 7, 6)), target=target)
+    check(function, randn((2, 3, 4)), randn((4, 5, 3)), randn((3, 7, 6)))
 
 
-def test_views(target):
+def test_views():
     def function(x):
         views = (
             x[1],
@@ -102,10 +102,10 @@ def test_views(target):
         )
         return [view * 2 for view in views]
 
-    check(function, randn((4, 5, 8)), randn((5, 7, 10)), target=target, **EXACT)
+    check(function, randn((4, 5, 8)), randn((5, 7, 10)), **EXACT)
 
 
-def test_rearrangements(target):
+def test_rearrangements():
     def function(x):
         return (
             x.flip(0, -1),
@@ -130,10 +130,10 @@ def test_rearrangements(target):
             x.diagonal_scatter(x.diagonal(1, 0, 1) * 2, 1, 0, 1),
         )
 
-    check(function, randn((3, 5, 4)), randn((4, 7, 11)), target=target, **EXACT)
+    check(function, randn((3, 5, 4)), randn((4, 7, 11)), **EXACT)
 
 
-def test_copies_of_views(target):
+def test_copies_of_views():
     def function(x):
         return (
             torch.alias_copy(x),
@@ -152,12 +152,12 @@ def test_copies_of_views(target):
             torch.view_copy(x, (-1,)),
         )
 
-    check(function, randn((3, 5)), randn((4, 7)), target=target, **EXACT)
+    check(function, randn((3, 5)), randn((4, 7)), **EXACT)
 
 
-def test_channel_shuffle(target):
+def test_channel_shuffle():
     calls = randn((2, 6, 3, 4)), randn((3, 8, 2, 5))
-    check(lambda x: F.channel_shuffle(x, 2), *calls, target=target, **EXACT)
+    check(lambda x: F.channel_shuffle(x, 2), *calls, **EXACT)
 
 
 def test_gradients():
@@ -168,7 +168,7 @@ def test_gradients():
     check_gradients(function, randn((3, 7, 5)), randn((4, 10, 6)))
 
 
-def test_rank_0_and_empty(target):
+def test_rank_0_and_empty():
     def function(x, empty):
         results = (
             x.t(),
@@ -188,13 +188,13 @@ def test_rank_0_and_empty(target):
         )
         return [result + 1 for result in results]
 
-    check_static(function, (torch.tensor(0.5), torch.empty(0, 3)), target)
+    check_static(function, (torch.tensor(0.5), torch.empty(0, 3)))
 
 
-def test_a_long_chain_of_reshapes_and_permutations(target):
+def test_a_long_chain_of_reshapes_and_permutations():
     def function(x):
         for _ in range(12):
             x = x.permute(2, 1, 0).reshape(5, 6, 7)
         return x
 
-    check(function, (torch.randn(5, 6, 7),), target=target, dynamic=False)
+    check(function, (torch.randn(5, 6, 7),), dynamic=False)

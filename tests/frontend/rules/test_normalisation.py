@@ -15,7 +15,7 @@ aten = torch.ops.aten
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_softmax(target, dtype):
+def test_softmax(dtype):
     def function(x):
         return (
             x.softmax(-1),
@@ -30,7 +30,7 @@ def test_softmax(target, dtype):
         x[0], x[1, 0], x[2, 1], x[3, 2], x[4, 0] = -math.inf, -math.inf, math.nan, math.inf, 1e4
         return (x.to(dtype),)
 
-    check(function, call(6, 4), call(7, 19), target=target)
+    check(function, call(6, 4), call(7, 19))
 
 
 def layers(x, weight, bias):
@@ -49,7 +49,7 @@ def layer_calls(dtype=torch.float32):
     return randn((3, 4, 5), 4, 4, dtype=dtype), randn((2, 6, 9), 6, 6, dtype=dtype)
 
 
-def test_layers(target):
+def test_layers():
     def function(x, weight, bias):
         return (
             layers(x, weight, bias),
@@ -59,18 +59,18 @@ def test_layers(target):
             torch._weight_norm(x, x[:, :1, :1], 0),
         )
 
-    check(function, *layer_calls(), target=target)
+    check(function, *layer_calls())
 
 
-def test_layers_in_a_half_type(target):
-    check(layers, *layer_calls(torch.bfloat16), target=target)
+def test_layers_in_a_half_type():
+    check(layers, *layer_calls(torch.bfloat16))
 
 
-def test_running_statistics_are_updated(target):
+def test_running_statistics_are_updated():
     def function(x, mean, variance):
         return F.batch_norm(x, mean, variance, training=True, momentum=0.25)
 
-    check(function, *layer_calls(), target=target)
+    check(function, *layer_calls())
 
 
 def test_gradients():

@@ -23,7 +23,7 @@ def with_zero_signs(*results):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16, torch.bfloat16])
-def test_float_arithmetic_is_exact(target, dtype):
+def test_float_arithmetic_is_exact(dtype):
     def function(a, b):
         return with_zero_signs(
             a + b,
@@ -55,17 +55,17 @@ def test_float_arithmetic_is_exact(target, dtype):
             a**2,
         )
 
-    check(function, pairs(awkward(4, dtype)), pairs(awkward(20, dtype)), target=target, **EXACT)
+    check(function, pairs(awkward(4, dtype)), pairs(awkward(20, dtype)), **EXACT)
 
 
-def test_floor_division_of_floats(target):
+def test_floor_division_of_floats():
     def function(a, b):
         return with_zero_signs(a // b, torch.div(a, b, rounding_mode="floor"), 2.5 // b, 2.5 % b)
 
-    check(function, pairs(awkward(4)), pairs(awkward(20)), target=target, **EXACT)
+    check(function, pairs(awkward(4)), pairs(awkward(20)), **EXACT)
 
 
-def test_choices_and_comparisons(target):
+def test_choices_and_comparisons():
     def function(a, b):
         return (
             a.maximum(b),
@@ -109,11 +109,11 @@ def test_choices_and_comparisons(target):
             a.heaviside(b),
         )
 
-    check(function, pairs(awkward(2)), pairs(awkward(7)), target=target, **EXACT)
+    check(function, pairs(awkward(2)), pairs(awkward(7)), **EXACT)
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.int64])
-def test_integer_arithmetic_wraps(target, dtype):
+def test_integer_arithmetic_wraps(dtype):
     def function(a, b):
         # The least integer divided by -1 traps in eager.
         divisor = torch.where((b == 0) | (b + 1 == 0), 3, b)
@@ -156,10 +156,10 @@ def test_integer_arithmetic_wraps(target, dtype):
             a + 200,
         )
 
-    check(function, pairs(extremes(2, dtype)), pairs(extremes(9, dtype)), target=target, **EXACT)
+    check(function, pairs(extremes(2, dtype)), pairs(extremes(9, dtype)), **EXACT)
 
 
-def test_bools(target):
+def test_bools():
     def function(a, b):
         return (
             a + b,
@@ -187,10 +187,10 @@ def test_bools(target):
             a**2,
         )
 
-    check(function, *(pairs(torch.arange(n) % 3 == 0) for n in (4, 7)), target=target)
+    check(function, *(pairs(torch.arange(n) % 3 == 0) for n in (4, 7)))
 
 
-def test_promotion(target):
+def test_promotion():
     def function(whole, byte, half, double):
         return (
             whole + half,
@@ -223,10 +223,10 @@ def test_promotion(target):
         whole = torch.arange(n, dtype=torch.int32) - 2
         return whole, whole.to(torch.uint8), torch.full([n], 0.1).half(), torch.randn(n).double()
 
-    check(function, call(7), call(19), target=target)
+    check(function, call(7), call(19))
 
 
-def test_conversions(target):
+def test_conversions():
     dtypes = torch.bool, torch.int8, torch.int32, torch.half, torch.bfloat16, torch.double
 
     def function(x, whole):
@@ -234,10 +234,10 @@ def test_conversions(target):
         return converted, x.view(torch.int32), (x > 0).view(torch.uint8), x.half().float()
 
     calls = [(30 * torch.randn(n), extremes(n, torch.int64)) for n in (5, 40)]
-    check(function, *calls, target=target, **EXACT)
+    check(function, *calls, **EXACT)
 
 
-def test_powers_and_scaled_sums(target):
+def test_powers_and_scaled_sums():
     def function(a, b):
         return (
             [a**exponent for exponent in (-2, -1, -0.5, 0, 0.5, 1, 2, 3, 4, 1.7)],
@@ -249,15 +249,15 @@ def test_powers_and_scaled_sums(target):
             a.addcdiv(b, a, value=2),
         )
 
-    check(function, pairs(awkward(2)), pairs(awkward(7)), target=target)
+    check(function, pairs(awkward(2)), pairs(awkward(7)))
 
 
-def test_a_float_argument_may_change(target):
+def test_a_float_argument_may_change():
     def function(x, factor):
         return x * factor, x + factor, x / factor, x > factor
 
     calls = [(torch.randn(n).half(), factor) for n, factor in [(5, 0.1), (9, 0.7)]]
-    check(function, *calls, target=target, **EXACT)
+    check(function, *calls, **EXACT)
 
 
 @pytest.mark.parametrize("divide", [torch.floor_divide, torch.remainder, torch.fmod])
@@ -266,14 +266,14 @@ def test_integer_division_by_zero(target, divide):
     check_raises(lambda a, b: divide(a, b), (a, a + 1), [(a, a - 2)], target)
 
 
-def test_rank_0_and_empty(target):
+def test_rank_0_and_empty():
     def function(x, empty):
         return x + 1, x.exp(), x * empty, empty.long() // x.long(), empty.tanh(), x > empty
 
-    check_static(function, (torch.tensor(0.5), torch.empty(0, 3)), target)
+    check_static(function, (torch.tensor(0.5), torch.empty(0, 3)))
 
 
-def test_overloads_that_take_a_number(target):
+def test_overloads_that_take_a_number():
     def function(x):
         bitwise = (
             aten.bitwise_and,
@@ -291,6 +291,4 @@ def test_overloads_that_take_a_number(target):
             aten.floor_divide.Scalar(x, 3),
         )
 
-    check(
-        function, (extremes(2, torch.int16),), (extremes(30, torch.int16),), target=target, **EXACT
-    )
+    check(function, (extremes(2, torch.int16),), (extremes(30, torch.int16),), **EXACT)

@@ -22,7 +22,7 @@ def with_ties(shape):
     return (x,)
 
 
-def test_maxima_and_their_positions(target):
+def test_maxima_and_their_positions():
     def function(x):
         return (
             F.max_pool2d(x, 2),
@@ -35,17 +35,15 @@ def test_maxima_and_their_positions(target):
             F.adaptive_max_pool3d(x, (2, 4, 20), True),
         )
 
-    check(function, *map(with_ties, SHAPES), target=target, **EXACT)
+    check(function, *map(with_ties, SHAPES), **EXACT)
 
 
-def test_max_pool1d(target):
+def test_max_pool1d():
     # Dynamo fixes the sizes of this op's operand.
-    check_static(
-        lambda x: F.max_pool1d(x[0], 3, 2, 1, ceil_mode=True), with_ties(SHAPES[0]), target
-    )
+    check_static(lambda x: F.max_pool1d(x[0], 3, 2, 1, ceil_mode=True), with_ties(SHAPES[0]))
 
 
-def test_averages(target):
+def test_averages():
     def function(x):
         return (
             F.avg_pool1d(x[0], 3, 2, 1),
@@ -61,7 +59,7 @@ def test_averages(target):
             F.adaptive_avg_pool3d(x, (2, 4, 20)),
         )
 
-    check(function, *map(randn, SHAPES), target=target)
+    check(function, *map(randn, SHAPES))
 
 
 def test_gradients():
@@ -80,14 +78,14 @@ def test_gradients():
     check_gradients(function, *map(randn, SHAPES))
 
 
-def test_unpooling(target):
+def test_unpooling():
     def function(x):
         return (
             F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2, output_size=x.shape),
             F.max_unpool3d(*F.max_pool3d(x, 3, 2, return_indices=True), 3, 2),
         )
 
-    check(function, *map(randn, SHAPES), target=target, **EXACT)
+    check(function, *map(randn, SHAPES), **EXACT)
 
 
 def test_unpooling_checks_its_positions(target):
@@ -96,7 +94,7 @@ def test_unpooling_checks_its_positions(target):
     check_raises(lambda *args: F.max_unpool2d(*args, 2), (x, positions), bad, target)
 
 
-def test_fractional_maxima(target):
+def test_fractional_maxima():
     def function(x, samples):
         return (
             torch.ops.aten.fractional_max_pool2d(x, (2, 3), (4, 5), samples[..., :2]),
@@ -107,5 +105,5 @@ def test_fractional_maxima(target):
         return torch.ops.aten.fractional_max_pool3d(x, (2, 3, 2), (3, 4, 5), samples[None, :, 0])
 
     calls = [(*with_ties(shape), torch.rand(*shape[:2], 3)) for shape in SHAPES]
-    check(function, *calls, target=target, **EXACT)
-    check_static(in_volumes, calls[0], target, **EXACT)
+    check(function, *calls, **EXACT)
+    check_static(in_volumes, calls[0], **EXACT)

@@ -19,7 +19,7 @@ def operands(rows, columns):
     return x, torch.randint(1, 4, (rows,)).double() / 10, torch.randint(-5, 5, (rows,))
 
 
-def test_per_tensor(target):
+def test_per_tensor():
     def function(x, _scales, _zeros):
         levels = q.quantize_per_tensor(x, 0.1, 3, 0, 255, torch.uint8)
         results = [levels, q.dequantize_per_tensor(levels, 0.1, 3, 0, 255, torch.uint8)]
@@ -34,10 +34,10 @@ def test_per_tensor(target):
             results += [chosen, levels, restored]
         return results
 
-    check(function, operands(3, 8), operands(9, 40), target=target, **EXACT)
+    check(function, operands(3, 8), operands(9, 40), **EXACT)
 
 
-def test_per_channel_token_and_group(target):
+def test_per_channel_token_and_group():
     def function(x, scales, zeros):
         channels = q.quantize_per_channel(x, scales, zeros, 0, *INT8)
         chosen = q.choose_qparams_per_token_asymmetric(x, torch.int8)
@@ -53,10 +53,10 @@ def test_per_channel_token_and_group(target):
             q.dequantize_per_channel_group(groups, *grouped, *INT8, 4, torch.float32),
         )
 
-    check(function, operands(3, 8), operands(9, 40), target=target, **EXACT)
+    check(function, operands(3, 8), operands(9, 40), **EXACT)
 
 
-def test_fake_quantisation(target):
+def test_fake_quantisation():
     def function(x, scales, zeros):
         return (
             torch.ops.aten.fake_quantize_per_tensor_affine_cachemask(x, 0.1, 3, 0, 255),
@@ -67,10 +67,10 @@ def test_fake_quantisation(target):
 
     x, scales, zeros = operands(9, 40)
     x[0, :2] = torch.tensor([math.nan, -math.inf])
-    check_static(function, (x, scales.float(), zeros.int()), target, **EXACT)
+    check_static(function, (x, scales.float(), zeros.int()), **EXACT)
 
 
-def test_int8_products(target):
+def test_int8_products():
     def function(x, weight, scales):
         return (
             torch._int_mm((x * 30).to(torch.int8), weight.T),
@@ -81,7 +81,7 @@ def test_int8_products(target):
         weight = torch.randint(-128, 128, (columns, depth), dtype=torch.int8)
         return torch.randn(rows, depth), weight, torch.rand(columns)
 
-    check(function, call(3, 16, 4), call(20, 32, 8), target=target)
+    check(function, call(3, 16, 4), call(20, 32, 8))
 
 
 def test_weights_stay_int8():

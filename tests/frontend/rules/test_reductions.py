@@ -21,7 +21,7 @@ def with_specials(*shape):
     return (x,)
 
 
-def test_floats(target):
+def test_floats():
     def function(x):
         return (
             x[2:].sum(),
@@ -54,11 +54,11 @@ def test_floats(target):
             *x.cummin(0),
         )
 
-    check(function, with_specials(5, 4), with_specials(6, 19), target=target)
+    check(function, with_specials(5, 4), with_specials(6, 19))
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int32])
-def test_integers_and_bools(target, dtype):
+def test_integers_and_bools(dtype):
     def function(x):
         return (
             x.sum(),
@@ -76,17 +76,17 @@ def test_integers_and_bools(target, dtype):
         )
 
     calls = [(torch.randint(-2, 3, shape).to(dtype),) for shape in [(3, 4), (5, 19)]]
-    check(function, *calls, target=target)
+    check(function, *calls)
 
 
-def test_half_types_accumulate_in_f32(target):
+def test_half_types_accumulate_in_f32():
     def function(x):
         return x.sum(1), x.mean(1), x.cumsum(1), x.var(1), x.norm(dim=1), x.argmax(1)
 
-    check(function, *((torch.rand(3, n).bfloat16(),) for n in (600, 1000)), target=target)
+    check(function, *((torch.rand(3, n).bfloat16(),) for n in (600, 1000)))
 
 
-def test_spread_and_norms(target):
+def test_spread_and_norms():
     def function(x):
         return (
             x.var(),
@@ -109,7 +109,7 @@ def test_spread_and_norms(target):
             F.pairwise_distance(x, x * 2),
         )
 
-    check(function, randn((3, 4)), randn((5, 19)), target=target)
+    check(function, randn((3, 4)), randn((5, 19)))
 
 
 def test_gradients():
@@ -129,7 +129,7 @@ def test_gradients():
 
 
 @pytest.mark.filterwarnings("ignore:var")
-def test_rank_0_and_empty(target):
+def test_rank_0_and_empty():
     def function(x, empty):
         return (
             x.sum(),
@@ -159,7 +159,7 @@ def test_rank_0_and_empty(target):
             *x.cummax(0),
         )
 
-    check_static(function, (torch.tensor(0.5), torch.empty(0, 3)), target)
+    check_static(function, (torch.tensor(0.5), torch.empty(0, 3)))
 
 
 def test_a_sum_of_one_negative_zero_is_positive():

@@ -13,7 +13,7 @@ aten = torch.ops.aten
 
 @pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_nearest(target, mode, layout):
+def test_nearest(mode, layout):
     def function(x):
         return (
             F.interpolate(x, scale_factor=(1.15, 2.0), mode=mode),
@@ -25,11 +25,11 @@ def test_nearest(target, mode, layout):
     # Eager picks differently in small images and in large ones.
     shapes = (2, 3, 4, 5), (3, 5, 6, 70), (2, 4, 23, 4)
     calls = [(torch.randn(shape).to(memory_format=layout),) for shape in shapes]
-    check(function, *calls, target=target, **EXACT)
+    check(function, *calls, **EXACT)
 
 
 @pytest.mark.parametrize("align_corners", [False, True])
-def test_linear_and_cubic(target, align_corners):
+def test_linear_and_cubic(align_corners):
     def function(x):
         cases = [
             (x[0], "linear", None, 1.7),
@@ -39,7 +39,7 @@ def test_linear_and_cubic(target, align_corners):
         ]
         return [F.interpolate(y, size, by, mode, align_corners) for y, mode, size, by in cases]
 
-    check(function, randn((2, 3, 4, 5)), randn((3, 4, 9, 7)), target=target)
+    check(function, randn((2, 3, 4, 5)), randn((3, 4, 9, 7)))
 
 
 def test_gradients():
@@ -49,7 +49,7 @@ def test_gradients():
     check_gradients(function, randn((2, 3, 4, 5)), randn((3, 2, 6, 7)))
 
 
-def test_grid_sample(target):
+def test_grid_sample():
     def function(x, grid):
         return (
             F.grid_sample(x, grid, align_corners=False),
@@ -60,12 +60,11 @@ def test_grid_sample(target):
         function,
         randn((2, 3, 4, 5), (2, 3, 6, 2)),
         randn((3, 4, 6, 7), (3, 5, 4, 2)),
-        target=target,
     )
 
 
 @pytest.mark.parametrize("align_corners", [False, True])
-def test_antialias(target, align_corners):
+def test_antialias(align_corners):
     def function(x):
         cases = [
             ("bilinear", (3, 20), None),
@@ -77,10 +76,10 @@ def test_antialias(target, align_corners):
             for mode, size, by in cases
         ]
 
-    check(function, randn((2, 3, 8, 5)), randn((3, 4, 19, 12)), target=target)
+    check(function, randn((2, 3, 8, 5)), randn((3, 4, 19, 12)))
 
 
-def test_overloads_with_a_factor_for_each_axis(target):
+def test_overloads_with_a_factor_for_each_axis():
     def function(x):
         return (
             aten.upsample_nearest1d(x[0], [7], 1.5),
@@ -97,14 +96,14 @@ def test_overloads_with_a_factor_for_each_axis(target):
             aten._upsample_bicubic2d_aa(x, [2, 3], False),
         )
 
-    check_static(function, randn((2, 3, 4, 5)), target)
+    check_static(function, randn((2, 3, 4, 5)))
 
 
-def test_affine_grid(target):
+def test_affine_grid():
     def function(theta):
         return F.affine_grid(theta, (2, 1, 3, 4), align_corners=False)
 
-    check_static(function, randn((2, 2, 3)), target)
+    check_static(function, randn((2, 2, 3)))
 
 
 def test_blending_bytes_is_refused(target):
@@ -129,9 +128,9 @@ def test_gradients_in_other_ranks(mode, rank):
     check_gradients(lambda x: (F.interpolate(x, scale_factor=1.5, mode=mode),), *calls)
 
 
-def test_under_autocast(target):
+def test_under_autocast():
     def function(x):
         with torch.autocast("cpu"):
             return F.interpolate(x, scale_factor=(1.15, 2.0))
 
-    check(function, randn((2, 3, 4, 5)), randn((3, 2, 6, 7)), target=target)
+    check(function, randn((2, 3, 4, 5)), randn((3, 2, 6, 7)))

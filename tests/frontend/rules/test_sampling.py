@@ -24,11 +24,11 @@ def not_finite(shapes):
     return x, grid
 
 
-def test_volumes(target):
-    check(in_volumes, *map(not_finite, SHAPES), target=target)
+def test_volumes():
+    check(in_volumes, *map(not_finite, SHAPES))
 
 
-def test_images(target):
+def test_images():
     # With dynamic sizes PyTorch takes seconds to find the shape of each result.
     def function(x, grid):
         return [
@@ -36,7 +36,7 @@ def test_images(target):
         ]
 
     x, grid = not_finite(SHAPES[0])
-    check_static(function, (x[:, :, 0], grid[:, 0, :, :, :2]), target)
+    check_static(function, (x[:, :, 0], grid[:, 0, :, :, :2]))
 
 
 def test_gradients_of_volumes():

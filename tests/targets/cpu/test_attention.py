@@ -30,7 +30,7 @@ def test_grouped_heads_in_one_kernel(causal, machine, loop_programs):
 
 
 @pytest.mark.parametrize("kind", ["bool", "float", "padding"])
-def test_masks(kind, target):
+def test_masks(kind):
     def mask(batch, queries, keys, _depth):
         if kind == "padding":
             return torch.rand(batch, 1, 1, keys) < 0.7
@@ -45,19 +45,19 @@ def test_masks(kind, target):
     def function(q, k, v, mask):
         return F.scaled_dot_product_attention(q, k, v, mask, scale=0.3)
 
-    check(function, *((*operands(*size), mask(*size)) for size in SIZES), target=target)
+    check(function, *((*operands(*size), mask(*size)) for size in SIZES))
 
 
-def test_one_query_and_float64(target):
+def test_one_query_and_float64():
     def function(q, k, v):
         return F.scaled_dot_product_attention(q[:, :, :1], k, v), F.scaled_dot_product_attention(
             q, k, v
         )
 
-    check(function, *(operands(*size, dtype=torch.float64) for size in SIZES), target=target)
+    check(function, *(operands(*size, dtype=torch.float64) for size in SIZES))
 
 
-def test_a_nan_stays_in_its_row(target):
+def test_a_nan_stays_in_its_row():
     calls = [operands(*size) for size in SIZES]
     for query, _, _ in calls:
         query[0, 1, 1, 2] = math.nan
@@ -65,5 +65,4 @@ def test_a_nan_stays_in_its_row(target):
     check(
         lambda q, k, v: F.scaled_dot_product_attention(q, k, v, q.new_zeros(1, 1)),
         *calls,
-        target=target,
     )
