@@ -34,7 +34,8 @@ def test_chunks_and_masked_indices(target):
 
 
 def test_fused_attention_layers():
-    attention = nn.MultiheadAttention(8, 2, batch_first=True).eval()
+    weights = randn((24, 8), 24, (8, 8), 8)
+    weights = [weight / 4 for weight in weights]
     layers = [
         nn.TransformerEncoderLayer(
             8, 2, 6, 0, activation, batch_first=True, norm_first=first
@@ -45,7 +46,7 @@ def test_fused_attention_layers():
     def function(x, noise):
         padding = noise > 0
         return (
-            attention(x, x, x, key_padding_mask=padding),
+            torch._native_multi_head_attention(x, x, x, 8, 2, *weights, padding, mask_type=1),
             layers[0](x, src_key_padding_mask=padding),
             layers[1](x),
         )
