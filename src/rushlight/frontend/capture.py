@@ -84,6 +84,8 @@ class Capture:
         self.final_grad_mode: bool | None = None
         self._recorder, self._last_resort = recorder, last_resort
         self.functionaliser = Functionaliser()
+        self.assignments: list[tuple[Alias, Alias]] = []
+        """Each buffer that an exported model gave a new tensor, which its old views do not see."""
         self._inputs: list[tuple[Tensor, Storage]] = []
         self._arguments: list[Alias] = []
         self._values: dict[fx.Node, Any] = {}
@@ -229,6 +231,8 @@ class Capture:
             name not in _READS or self._unwraps_float(example)
         ):
             return self._stand_in(example)
+        if compat.assigns_buffer(node):
+            return self.assignments.append((args[0], self.functionaliser.copy(args[1])))
         if name in _ASSERTIONS:
             return self._assert(*args[:2])
         if target in compat.IGNORED_CALLS:

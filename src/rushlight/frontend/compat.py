@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch._decomp
 import torch._refs  # Importing it registers the decompositions that it holds.
+import torch.ao.quantization.fx._decomposed  # It defines the ops of quantised models.
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.backends.common import aot_autograd
 from torch._higher_order_ops.wrap import wrap_with_autocast, wrap_with_set_grad_enabled
@@ -94,7 +95,7 @@ def tracing(mode: FakeTensorMode) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(mode)
         stack.enter_context(enable_python_dispatcher())
-        stack.enter_context(_whole_upsampling())
+        stack.enter_context(_without_wrong_pieces())
         if not torch.is_autocast_enabled("cpu"):
             stack.enter_context(torch._C._AutoDispatchBelowAutograd())
         yield
@@ -107,14 +108,25 @@ def _upsample_by_size(plain: OpOverload, x: torch.Tensor, size: Any, *rest: Any)
 
 
 @contextlib.contextmanager
-def _whole_upsampling() -> Iterator[None]:
+def _without_wrong_pieces() -> Iterator[None]:
     """Stop the Python dispatcher from taking `interpolate` apart: for some scale factors, its
-    pieces pick other elements than eager's kernels do."""
+    pieces pick other elements than eager's kernels do. Those of the margin losses count labels
+    that eager ignores."""
     keys = torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd
     names = [f"{kind}{rank}d" for kind in _NEAREST for rank in (1, 2, 3)] + _BLENDING
     packets = [getattr(torch.ops.aten, name) for name in names]
     gradients = [getattr(torch.ops.aten, f"{name}_backward").default for name in names]
     changed = [*(op for packet in packets for op in (packet.default, packet.vec)), *gradients]
+    aten = torch.ops.aten
+    margins = [
+        aten.multi_margin_loss_backward.default,
+        aten.multilabel_margin_loss_backward.default,
+    ]
+    changed += [
+        aten.multi_margin_loss.default,
+        aten.multilabel_margin_loss_forward.default,
+        *margins,
+    ]
     saved = {op: op.py_kernels for op in changed}
     try:
         for op, kernels in saved.items():
@@ -125,6 +137,8 @@ def _whole_upsampling() -> Iterator[None]:
             packet.vec.py_kernels.update(dict.fromkeys(keys, by_size))
         for op in gradients:  # Their own meta kernels take no symbolic sizes.
             op.py_kernels[torch._C.DispatchKey.Meta] = lambda g, _, shape, *__: g.new_empty(shape)
+        for op in margins:
+            op.py_kernels[torch._C.DispatchKey.Meta] = lambda _, x, *__: x.new_empty(x.shape)
         yield
     finally:
         for op, kernels in saved.items():
@@ -283,7 +297,7 @@ def through_aot_autograd(
     compile_all = aot_autograd(
         fw_compiler=forward, bw_compiler=boxed, keep_inference_input_mutations=True
     )
-    with _whole_upsampling():
+    with _without_wrong_pieces():
         return compile_all(module, inputs), written
 
 
@@ -292,6 +306,16 @@ def share_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 # Export
+
+
+def assigns_buffer(node: torch.fx.Node) -> bool:
+    """Export writes `self.buffer = x` as a last `copy_`, which it gives the notes of `x`."""
+    if node.target is not torch.ops.aten.copy_.default or node.users:
+        return False
+    buffer, value = node.all_input_nodes[0], node.all_input_nodes[-1]
+    origin = node.meta.get("torch_fn")
+    borrowed = node.meta is value.meta or (origin and origin == value.meta.get("torch_fn"))
+    return buffer.op == "placeholder" and bool(borrowed)
 
 
 def python_text(expression: Any) -> str:

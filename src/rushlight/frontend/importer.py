@@ -32,7 +32,7 @@ from rushlight.frontend.trace import (
     map_leaves,
 )
 from rushlight.ir import control, ops
-from rushlight.ir.effects import AsSize, Check, Extern
+from rushlight.ir.effects import SEED, AsSize, Check, Extern
 from rushlight.ir.graph import (
     Graph,
     Layout,
@@ -204,8 +204,8 @@ class _Importer:
         inputs = tuple(x for x in leaves(args) if isinstance(x, Tensor))
         trace = Trace(inputs, (replace(call, args=args),), tuple(filter(None, call.results)))
         (body,), floats = self._regions([trace], ())
-        if body.late_symbols():
-            raise CannotTraceError("it cannot stay whole, since its size depends on data")
+        if body.late_symbols() or SEED in sizes_within(body):
+            raise CannotTraceError("an op that is random, or sized by data, cannot be kept")
         settings = tuple(
             (parameter.name, tuple(arg) if isinstance(arg, list) else arg)
             for parameter, arg in zip(compat.schema(call.op).arguments, args, strict=True)

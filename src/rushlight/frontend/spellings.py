@@ -120,6 +120,13 @@ def _from_the_front(op: OpOverload, position: int) -> Callable[..., Any]:
     return call
 
 
+def _label_margins(x: torch.Tensor, labels: torch.Tensor, reduction: int) -> Any:
+    """Of one row, eager's loss has rank 0 even with no reduction, and the fake one has rank 1."""
+    if x.dim() > 1 or reduction != 0:
+        return NotImplemented
+    return aten.multilabel_margin_loss_forward.default(x, labels, 2)
+
+
 def _resized(x: torch.Tensor, shape: Sequence[Any], *_: Any) -> torch.Tensor:
     """What lies beyond the old elements is not specified."""
     flat = x.reshape(-1)
@@ -143,6 +150,7 @@ _SPELLINGS: dict[OpOverload, Callable[..., Any]] = {
     aten.index.Tensor: _masked,
     aten.index_put.default: _put_masked,
     aten.resize.default: _resized,
+    aten.multilabel_margin_loss_forward.default: _label_margins,
     aten.unique_consecutive.default: _from_the_front(aten.unique_consecutive.default, 3),
     aten.unique_dim.default: _from_the_front(aten.unique_dim.default, 1),
     aten._conj.default: aten._conj_physical.default,
@@ -175,6 +183,12 @@ def pure_twin(op: OpOverload) -> OpOverload | None:
         return None
     twins = (getattr(packet, name) for name in packet.overloads())
     return next((t for t in twins if not written_positions(t) and inputs(t) == inputs(op)), None)
+
+
+def is_never_whole(op: OpOverload) -> bool:
+    """Whether no call of it reaches the trace as it is."""
+    several_views = op.is_view and "List" in str(compat.schema(op).returns[0].type)
+    return several_views or bool(written_positions(op))
 
 
 def respell(op: OpOverload, args: Sequence[Any], composite: bool) -> Any:

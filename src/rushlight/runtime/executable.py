@@ -152,6 +152,13 @@ class Executable:
         twin._reset()
         return twin
 
+    def __deepcopy__(self, _memo: Any) -> Executable:
+        """The code and the weights never change, so only the mutated buffers are copied."""
+        twin = self.fresh()
+        for ours, theirs in zip(self._state, twin._state, strict=True):
+            np.copyto(theirs, ours)
+        return twin
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         library, convention = self._library, self._convention
         leaves = library.flatten(args, kwargs)

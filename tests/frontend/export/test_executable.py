@@ -236,8 +236,34 @@ def test_bad_requests_are_named(tmp_path):
         (lambda: rushlight.export(tmp_path / "missing.pt2"), "cannot read .*missing.pt2"),
         (lambda: rushlight.export(tmp_path / "text.pt2"), "text.pt2 is not a .pt2"),
         (lambda: rushlight.export(nn.ReLU(), (torch.ones(1),), keep=["aten.gellu"]), "gellu"),
+        (lambda: rushlight.export(nn.ReLU(), (torch.ones(1),), keep=["aten.relu_"]), "in place"),
+        (
+            lambda: rushlight.export(
+                torch.export.export(nn.ReLU(), (torch.ones(1),)), (torch.ones(2),)
+            ),
+            "must be 1",
+        ),
         (lambda: program.to_mlir("llvm"), "unknown dialect 'llvm'"),
         (lambda: program.compile("tpu"), "tpu"),
     ]:
         with pytest.raises(InputError, match=message):
             request()
+
+
+def test_a_buffer_that_is_given_a_new_tensor_keeps_its_old_value_for_those_who_hold_it():
+    class Delay(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("last", torch.zeros(2))
+            self.register_buffer("total", torch.zeros(2))
+
+        def forward(self, x):
+            old, self.last = self.last, x * 1
+            self.total.copy_(self.total + x)
+            return old, self.total
+
+    model = Delay()
+    run = rushlight.export(model, (torch.ones(2),)).compile()
+    for x in torch.randn(3, 2):
+        run = copy.deepcopy(run)
+        assert_same(run(x), model(x))

@@ -1,6 +1,5 @@
 """Losses, and their gradients."""
 
-import pytest
 import torch
 import torch.nn.functional as F
 from frontend.rules.samples import check_gradients, check_raises
@@ -72,10 +71,6 @@ def test_margins():
     check(margins, margin_operands(3, 4), margin_operands(5, 9))
 
 
-@pytest.mark.xfail(
-    strict=True,
-    reason="AOTAutograd's decomposition of multilabel_margin_loss counts labels after the first -1",
-)
 def test_gradients_of_margins():
     check_gradients(margins, margin_operands(3, 4), margin_operands(5, 9))
 

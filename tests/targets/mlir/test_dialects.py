@@ -313,7 +313,7 @@ def test_linalg_checks_how_sizes_relate():
 def test_tosa_is_exact_where_a_result_is_rounded_or_wide():
     def function(x, wide):
         squares = (torch.arange(x.shape[2]) ** 2).float()
-        picked = F.interpolate(x, size=x.shape[2] // 2)
+        picked = F.interpolate(x, size=x.shape[2] // 2), (squares / 41 * 1).long()
         return (
             picked,
             squares.sqrt().floor(),

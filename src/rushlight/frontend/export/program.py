@@ -15,8 +15,9 @@ from rushlight.errors import InputError
 from rushlight.frontend import compat
 from rushlight.frontend.export import mlir
 from rushlight.frontend.export.snapshot import Snapshot, take_snapshot
-from rushlight.frontend.export.sources import exported
+from rushlight.frontend.export.sources import exported, is_exported
 from rushlight.frontend.options import Options
+from rushlight.frontend.spellings import is_never_whole
 from rushlight.ir.graph import Graph, Layout
 from rushlight.ir.sizes import dense_strides
 from rushlight.passes.simplify import simplify
@@ -37,24 +38,31 @@ def export(
     `keep`, such as "aten.gelu", stay recognisable in MLIR.
     """
     kept = kept_ops(keep)
-    return Program(take_snapshot(exported(source, args, kwargs, dynamic_shapes), kept))
+    program = Program(take_snapshot(exported(source, args, kwargs, dynamic_shapes), kept))
+    if (args or kwargs) and is_exported(source):
+        program.specialize(*args, **kwargs or {})  # They change nothing, so they had better fit.
+    return program
 
 
 def kept_ops(names: Iterable[Any]) -> set[compat.OpOverload]:
     """A name without an overload stands for them all."""
     found = set()
-    for name in [names] if isinstance(names, str) else names:
+    single = isinstance(names, str | compat.OpOverload | compat.OpOverloadPacket)
+    for name in [names] if single else names or ():
         op: Any = torch.ops
         for part in (
             str(name).replace("::", ".").removeprefix("torch.").removeprefix("ops.").split(".")
         ):
             op = getattr(op, part, None)
         if isinstance(op, compat.OpOverloadPacket):
-            found |= {getattr(op, overload) for overload in op.overloads()}
+            overloads = [getattr(op, overload) for overload in op.overloads()]
         elif isinstance(op, compat.OpOverload):
-            found.add(op)
+            overloads = [op]
         else:
             raise InputError(f"cannot keep {name!r}: there is no such op; one is 'aten.gelu'")
+        if all(map(is_never_whole, overloads)):
+            raise InputError(f"cannot keep {name!r}: it writes in place, or makes several views")
+        found |= {overload for overload in overloads if not is_never_whole(overload)}
     return found
 
 

@@ -152,7 +152,7 @@ class _Reader:
         signature, functionaliser = self._program.graph_signature, self._capture.functionaliser
         inputs = zip(signature.input_specs, self._capture.inputs, strict=True)
         named = {(x.kind is InputKind.USER_INPUT, x.target or x.arg.name): a for x, a in inputs}
-        results, writes = [], []
+        results, writes = [], list(self._capture.assignments)
         for spec, result in zip(signature.output_specs, self._capture.results, strict=True):
             if spec.kind in (OutputKind.USER_OUTPUT, OutputKind.LOSS_OUTPUT):
                 results.append(result)
@@ -161,8 +161,11 @@ class _Reader:
                 writes.append((target, functionaliser.copy(result)))
             else:
                 raise UnsupportedError(f"Rushlight cannot export a {spec.kind.name.lower()} result")
-        if writes:  # Such a program's results are values, which the writes do not reach.
-            results = [functionaliser.copy(x) if isinstance(x, Alias) else x for x in results]
+        written = {target.storage for target, _ in writes}  # These writes do not reach the results.
+        results = [
+            functionaliser.copy(x) if isinstance(x, Alias) and x.storage in written else x
+            for x in results
+        ]
         for target, value in writes:
             functionaliser.assign(target, value)
         return results

@@ -28,6 +28,10 @@ class Exported:
     """Whether tracing may have depended on the strides of a tensor that was written to."""
 
 
+def is_exported(source: Any) -> bool:
+    return isinstance(source, str | os.PathLike | ExportedProgram)
+
+
 def exported(
     source: Any,
     args: Sequence[Any],
@@ -35,7 +39,7 @@ def exported(
     dynamic_shapes: Any,
     strict: bool = False,
 ) -> Exported:
-    if isinstance(source, str | os.PathLike | ExportedProgram):
+    if is_exported(source):
         if dynamic_shapes is not None:
             raise InputError("dynamic_shapes cannot change a program that is already exported")
         return Exported(source if isinstance(source, ExportedProgram) else _load(source))

@@ -9,9 +9,9 @@ from typing import Any
 
 from rushlight.errors import InputError
 from rushlight.frontend.export import mlir
-from rushlight.frontend.export.program import kept_ops
+from rushlight.frontend.export.program import Program, kept_ops
 from rushlight.frontend.export.snapshot import take_snapshot
-from rushlight.frontend.export.sources import exported
+from rushlight.frontend.export.sources import exported, is_exported
 
 _DIALECTS = {
     "raw": "torch",
@@ -80,6 +80,8 @@ def export_and_import(
         )
     if not isinstance(func_name, str) or not func_name:
         raise InputError(f"func_name must be a name, not {func_name!r}")
+    if decomposition_table is not None and not isinstance(decomposition_table, Mapping):
+        raise InputError("decomposition_table must map ops to their decompositions")
     keep = kept_ops(backend_legal_ops or ())
     source = exported(f, args, kwargs, dynamic_shapes, strict)
     if decomposition_table:
@@ -88,4 +90,8 @@ def export_and_import(
     if enable_graph_printing:
         source.program.graph_module.print_readable()
     snapshot = take_snapshot(source, keep)
+    if (args or kwargs) and is_exported(f):
+        Program(snapshot).specialize(
+            *args, **kwargs
+        )  # They change nothing, so they had better fit.
     return MlirModule(mlir.to_text(snapshot, _DIALECTS[spelling], True, func_name))

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.ao.quantization.fx._decomposed  # It defines the ops.
 
 from rushlight.frontend.rules.pointwise import add, mul, sub
 from rushlight.frontend.rules.registry import Checker, aten, rule

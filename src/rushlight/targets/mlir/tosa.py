@@ -43,9 +43,11 @@ _DIGIT = 256
 _LONGEST_IOTA_CONSTANT = 4096
 
 
-def _is_rounded(node: Node) -> bool:
-    to_integer = isinstance(node.op, Convert) and not node.op.dtype.is_float
-    return to_integer or node.op in (Map("floor"), Map("ceil"))
+def _decides(node: Node) -> bool:
+    """Whether the last bit of an operand can change its result by much."""
+    if isinstance(node.op, Convert):
+        return not node.op.dtype.is_float
+    return isinstance(node.op, Map) and node.op.function in ("floor", "ceil", "eq", "lt", "le")
 
 
 class Tosa(Emitter):
@@ -55,14 +57,19 @@ class Tosa(Emitter):
         super().__init__(module)
         self._narrow: dict[str, Tensor] = {}
         """For each i64 tensor that was widened from an i32 one, that one."""
-        self._rounded: set[Value] = set()
+        self._exact: set[Value] = set()
+        """The values that are rounded or compared, by themselves or after further steps."""
 
     @classmethod
     def legalise(cls, graph: Graph) -> Graph:
         return tosa_forms.legalise(graph)
 
     def run(self, graph: Graph, operands: Sequence[Tensor]) -> list[Tensor]:
-        self._rounded.update(node.operands[0] for node in graph.nodes if _is_rounded(node))
+        for node in reversed(graph.nodes):
+            passes_on = (
+                isinstance(node.op, Pointwise | p.Movement) and node.results[0] in self._exact
+            )
+            self._exact.update(node.operands if passes_on or _decides(node) else ())
         results: list[Tensor] = []
         for x in super().run(graph, operands):
             # A serialised graph names each result by the op that makes it.
@@ -197,10 +204,6 @@ class Tosa(Emitter):
         result = DType.bool if function in ("eq", "lt", "le") else dtype
         return self.generic(f"tosa.{name}", operands, result, shape, (), **properties)
 
-    def _must_be_exact(self, value: Value) -> bool:
-        """A single number is cheap to mend, and may go on to choose positions."""
-        return value.rank == 0 or value in self._rounded
-
     def _exact_root(self, x: Tensor) -> Tensor:
         rough = self._function("sqrt", x)
         missing = self._function("sub", x, self._function("mul", rough, rough))
@@ -277,9 +280,9 @@ class Tosa(Emitter):
                 )
             case Select():
                 return self._function("select", *operands)
-            case Map("div") if last.dtype.is_float and self._must_be_exact(node.results[0]):
+            case Map("div") if last.dtype.is_float and node.results[0] in self._exact:
                 return self._exact_quotient(*operands)
-            case Map("sqrt") if self._must_be_exact(node.results[0]):
+            case Map("sqrt") if node.results[0] in self._exact:
                 return self._exact_root(operands[0])
             case Map("div") if last.op == Map("sqrt"):
                 root = self._function("rsqrt", self.arranged(self.views[last.operands[0]], axes))
