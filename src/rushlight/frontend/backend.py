@@ -15,7 +15,7 @@ from rushlight import pipeline
 from rushlight.dump import Dump
 from rushlight.errors import InputError, UnsupportedError
 from rushlight.frontend import compat
-from rushlight.frontend.calling import Caller, OutOfReachError
+from rushlight.frontend.calling import Caller, OutOfReachError, symbol_readers
 from rushlight.frontend.capture import Capture
 from rushlight.frontend.frozen import Prepared
 from rushlight.frontend.importer import import_trace
@@ -125,6 +125,11 @@ class _Compilation:
         graph, externs = import_trace(
             trace, signature.layout, self._recorder, capture.wrapped_floats
         )
+        readable, known = symbol_readers(self._examples), self._symbols
+        if any(known.is_late(s) and known.originals[s] not in readable for s in graph.symbols):
+            externs.append(
+                Unsupported("a size that depends on data in a way that has no rule", None, True)
+            )
         blocked = bool(capture.obstacles) or any(x.whole_graph for x in externs)
         if blocked or not overlaps:
             self._options.report([*capture.obstacles, *externs], blocked)

@@ -32,6 +32,7 @@ from rushlight.frontend.trace import (
     map_leaves,
 )
 from rushlight.ir.graph import Source
+from rushlight.ir.sizes import symbols
 
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+)', re.MULTILINE)
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
@@ -113,6 +114,10 @@ class Capture:
         """End the trace, with the graph's own `results` or with others."""
 
         def returned(x: Any) -> Any:
+            if isinstance(x, Alias) and any(
+                map(self._recorder.symbols.is_late, symbols(x.meta.offset))
+            ):
+                return self.functionaliser.copy(x)  # PyTorch's symbol for its offset has no value.
             late = isinstance(x, Scalar) and self._recorder.symbols.depends_on_data(x.expression)
             return replace(self.functionaliser.as_tensor(x), is_number=True) if late else x
 
@@ -250,8 +255,8 @@ class Capture:
             with torch.autocast(*args[:4]):
                 return self._inline(*args[4:])
         if target is compat.COND or target is compat.WHILE_LOOP:
-            symbols = self._recorder.symbols
-            return control_call(self._inline_into, self.functionaliser, symbols, node, args)
+            known = self._recorder.symbols
+            return control_call(self._inline_into, self.functionaliser, known, node, args)
         if node.op == "call_module" or isinstance(target, compat.HigherOrderOperator):
             raise NeedsAotError("a call of another graph")
         function = _method(target) if isinstance(target, str) else target

@@ -6,6 +6,7 @@ it captured the graph, since all that it went on to learn and to assert concerns
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -17,8 +18,12 @@ from rushlight.frontend.trace import Meta, leaves
 from rushlight.ir.sizes import Expr, substitute
 
 
-def _numbers(tree: Any) -> list[Any]:
-    return [n for x in leaves(tree) for n in (x.shape if isinstance(x, torch.Tensor) else [x])]
+def _pairs(result: Any, example: Any) -> Iterator[tuple[Any, Any]]:
+    for ours, theirs in zip(leaves(result), leaves(example), strict=False):
+        if isinstance(ours, torch.Tensor) and isinstance(theirs, torch.Tensor):
+            yield from zip(ours.shape, theirs.shape, strict=False)
+        else:
+            yield ours, theirs
 
 
 class Renaming:
@@ -28,7 +33,7 @@ class Renaming:
         self._known = known
         self._scalars: dict[Any, Any] = {}
         self._sizes: dict[Any, Any] = {}
-        for ours, theirs in zip(_numbers(result), _numbers(example), strict=False):
+        for ours, theirs in _pairs(result, example):
             if isinstance(ours, compat.NUMBERS) and compat.expression(ours).free_symbols & fresh:
                 size = known.converted(ours)
                 if isinstance(size, Scalar):

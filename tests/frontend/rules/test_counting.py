@@ -69,3 +69,14 @@ def test_a_wrong_number_of_values_for_a_mask_raises(target):
     assert compiled(torch.tensor([1.0, -1, 1]), torch.tensor([5.0, 6])).tolist() == [5, -1, 6]
     with pytest.raises((RuntimeError, rushlight.InputError)):
         compiled(torch.ones(400), torch.ones(2))
+
+
+def test_slices_whose_bounds_depend_on_data():
+    def function(x, bounds):
+        start, end = bounds.tolist()
+        return x[start:end] * 2, x[:, start::2]
+
+    calls = [
+        (torch.randn(n, 7), torch.tensor(bounds)) for n, bounds in [(5, [1, 3]), (9, [-4, 99])]
+    ]
+    check(function, *calls)

@@ -4,11 +4,11 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from rushlight.frontend.rules.registry import aten, rule
+from rushlight.frontend.rules.registry import Definer, aten, rule
 from rushlight.frontend.rules.windows import take, untake, window_taps
 from rushlight.ir import ops, sizes
 from rushlight.ir.graph import Value
-from rushlight.ir.sizes import Size
+from rushlight.ir.sizes import Size, Symbol
 from rushlight.ir.types import DType, TensorType
 
 _NO_END = 2**62
@@ -57,9 +57,25 @@ def _slice_bound(bound: Size | None, size: Size, omitted: Size) -> Size:
 
 @rule(aten.slice.Tensor)
 def slice_(
-    x: Value, dim: int, start: Size | None, _end: Any, step: Size, *, out: TensorType
+    x: Value,
+    dim: int,
+    start: Size | None,
+    end: Size | None,
+    step: Size,
+    *,
+    out: TensorType,
+    define: Definer,
 ) -> Value:
-    return ops.slice_axis(x, dim, _slice_bound(start, x.shape[dim], 0), out.shape[dim], step)
+    size, count = x.shape[dim], out.shape[dim]
+    first, last = _slice_bound(start, size, 0), _slice_bound(end, size, size)
+    if isinstance(count, Symbol) and not any(
+        count in sizes.symbols(n) for n in (size, first, last)
+    ):
+        # Of bounds that depend on data, PyTorch makes a new symbol.
+        define(
+            count, ops.as_value(sizes.ceil_divide(sizes.maximum(last - first, 0), step), DType.i64)
+        )
+    return ops.slice_axis(x, dim, first, count, step)
 
 
 @rule(aten.slice_scatter)

@@ -63,7 +63,9 @@ def _size_arithmetic(node: Node) -> Value | None:
     size = node.op.size if isinstance(node.op, p.SizeValue) else None
     if isinstance(size, sizes.Polynomial):
         terms = (
-            functools.reduce(ops.mul, [ops.as_value(x, DType.i64) for x in (*atoms, scale)])
+            functools.reduce(
+                ops.mul, [ops.as_value(x, DType.i64) for x in atoms], ops.as_value(scale, DType.i64)
+            )
             for atoms, scale in size.terms
         )
         return functools.reduce(ops.add, terms)
