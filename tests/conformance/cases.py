@@ -111,7 +111,11 @@ class _Runner:
             self.run(batch[: len(batch) // 2])
             self.run(batch[len(batch) // 2 :])
         else:
-            self._record(error, batch[0][0])
+            sample, first, _ = batch[0]
+            suspect = type(error) in (RuntimeError, WrongAnswerError)
+            if suspect and targets.capture_is_wrong([first.function], [first], self.dynamic):
+                error = targets.UntraceableError("PyTorch's own graph differs from eager")
+            self._record(error, sample)
 
     def _record(self, error, sample):
         kinds = {targets.UntraceableError: "untraceable", ConsumerError: "consumer"}

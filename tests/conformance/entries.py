@@ -91,7 +91,7 @@ def _module_samples(info, dtype):
     for x in given:
         if x.forward_input is not None:
             module = info.module_cls(*x.constructor_input.args, **x.constructor_input.kwargs)
-            module = module.to(dtype).eval().requires_grad_(False)
+            module = module.to(dtype).eval()
             yield Sample.of(module, x.forward_input.args, x.forward_input.kwargs)
 
 

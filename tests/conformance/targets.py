@@ -8,7 +8,7 @@ from exporting import run_text
 from torch.export import Dim
 
 import rushlight
-from conformance.compare import copies
+from conformance.compare import WrongAnswerError, copies
 from rushlight.frontend.backend import backend
 
 NATIVE = ("cpu", "reference")
@@ -26,13 +26,14 @@ def _all_of(functions):
     return batch
 
 
-def _capture_is_wrong(functions, cases, dynamic):
-    """Whether Dynamo's graph raises even when PyTorch runs it, as when a size's range is wrong."""
+def capture_is_wrong(functions, cases, dynamic):
+    """Whether Dynamo's graph differs from eager even when PyTorch runs it."""
     torch.compiler.reset()
     compiled = torch.compile(_all_of(functions), backend="eager", fullgraph=True, dynamic=dynamic)
     try:
-        compiled([copies(case.tensors) for case in cases])
-    except RuntimeError:
+        for case, result in zip(cases, compiled([copies(x.tensors) for x in cases]), strict=True):
+            case.check(result)
+    except (RuntimeError, WrongAnswerError):
         return True
     return False
 
@@ -59,9 +60,7 @@ def native(functions, target, dynamic, fallback):
         except torch._dynamo.exc.BackendCompilerFailed as error:
             raise error.inner_exception from None
         except Exception as error:
-            if not graphs or (
-                isinstance(error, RuntimeError) and _capture_is_wrong(functions, cases, dynamic)
-            ):
+            if not graphs:
                 raise UntraceableError(str(error)) from None
             raise
         for case, result, afterwards in zip(cases, results, groups, strict=True):

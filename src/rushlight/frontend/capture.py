@@ -270,7 +270,11 @@ class Capture:
         recipe = self._recorder.recipe(function, metas[0], metas[1], example)
         if not recipe.steps and recipe.result is None:
             raise NeedsAotError("its effect cannot be seen")
-        return self.functionaliser.follow(recipe, operands)
+        result = self.functionaliser.follow(recipe, operands)
+        for alias in leaves(result) if recipe.has_new_sizes else ():
+            if isinstance(alias, Alias):  # A view would otherwise wait until something reads it.
+                self.functionaliser.read(alias)
+        return result
 
     def _assert(self, condition: Any, message: Any = None) -> None:
         """On sizes that come from the inputs, an assertion has become a guard."""

@@ -44,7 +44,7 @@ from rushlight.ir.graph import (
     make_node,
     sizes_within,
 )
-from rushlight.ir.sizes import Symbol
+from rushlight.ir.sizes import Symbol, symbols
 from rushlight.ir.types import DType
 
 
@@ -62,10 +62,10 @@ def import_trace(
     importer = _Importer(shared, {key: inputs[k] for key, k in wrapped_floats.items()}, keep)
     graph = importer.graph(trace, inputs)
     mentions = layout.input_strides, layout.output_strides, graph
-    symbols = {symbol for size in sizes_within(mentions) for symbol in size.symbols}
-    symbols -= {symbol for node in graph.walk() for symbol in node.op.defined()}
+    free = {symbol for size in sizes_within(mentions) for symbol in size.symbols}
+    free -= {symbol for node in graph.walk() for symbol in node.op.defined()}
     left = [Unsupported(n.op.name, n.source) for n in graph.walk() if isinstance(n.op, Extern)]
-    graph = replace(graph, symbols=tuple(sorted(symbols, key=lambda symbol: symbol.name)))
+    graph = replace(graph, symbols=tuple(sorted(free, key=lambda symbol: symbol.name)))
     return graph, shared.obstacles + left
 
 
@@ -135,7 +135,16 @@ class _Importer:
             message = f"a size or a number that depends on data must equal {number}"
             self.effects.append(make_node(Check(RuntimeError, message), ops.eq(value, number)))
 
+    def _has_value(self, scalar: Any) -> bool:
+        known, free = self._recorder.symbols, getattr(scalar, "expression", None)
+        late = (s for s in getattr(free, "free_symbols", ()) if known.depends_on_data(s))
+        return all(
+            s in self._scalars or symbols(known.convert(s)) <= self._shared.defined for s in late
+        )
+
     def _results(self, call: Call, origin: Call) -> Sequence[Value | None]:
+        if call.op is torch.ops.aten._assert_scalar.default and not self._has_value(call.args[0]):
+            return ()  # It concerns strides or offsets, for which PyTorch makes symbols too.
         if call.regions:
             return self._control(call)
         args = map_leaves(self._operand, call.args)

@@ -39,7 +39,7 @@ class Renaming:
                 if isinstance(size, Scalar):
                     self._scalars[size] = known.converted(theirs)
                 elif compat.expression(ours).is_Symbol:
-                    self._sizes[size] = known.converted(theirs)
+                    self._sizes.setdefault(size, known.converted(theirs))
 
     def __call__(self, leaf: Any) -> Any:
         if isinstance(leaf, Meta):

@@ -57,6 +57,7 @@ class Recipe:
     constants: tuple[tuple[Slot, torch.Tensor], ...]
     steps: tuple[Step, ...]
     result: Any
+    has_new_sizes: bool = False
 
     def renamed(self, rename: Callable[[Any], Any]) -> Recipe:
         def leaf(x: Any) -> Any:
@@ -66,7 +67,7 @@ class Recipe:
             Step(x.op, *map_leaves(leaf, (x.args, x.results, x.is_view, x.number)))
             for x in self.steps
         )
-        return Recipe(self.constants, tuple(steps), map_leaves(leaf, self.result))
+        return Recipe(self.constants, tuple(steps), map_leaves(leaf, self.result), True)
 
 
 def meta_of(tensor: torch.Tensor, symbols: Symbols) -> Meta:
