@@ -14,6 +14,7 @@ from rushlight.ir.composites import ArgReduce, Attention, MeanVar, SearchSorted,
 from rushlight.ir.graph import Graph, Layout, Value, apply, make_node
 from rushlight.ir.interpreter import interpret
 from rushlight.ir.pointwise import widened
+from rushlight.ir.shapes import dense_strides
 from rushlight.ir.sizes import Symbol
 from rushlight.ir.types import DType, TensorType
 from rushlight.pipeline import compile_graph
@@ -32,7 +33,7 @@ def graph_of(inputs, outputs, effects=()):
 
 def row_major(graph, mutated=()):
     inputs, fresh = graph.inputs, graph.outputs[: len(graph.outputs) - len(mutated)]
-    strides = (tuple(sizes.dense_strides(x.shape) for x in side) for side in (inputs, fresh))
+    strides = (tuple(dense_strides(x.shape) for x in side) for side in (inputs, fresh))
     return Layout(*strides, tuple(mutated))
 
 
@@ -118,7 +119,7 @@ class RandomGraph:
         if self.random.random() < 0.15:
             shape = [size + 1 for size in shape]
         gap = self.random.choice([1] * 12 + [2, 3])
-        return tuple(step * gap for step in sizes.dense_strides(shape, order))
+        return tuple(step * gap for step in dense_strides(shape, order))
 
     def input(self, shape, dtype=None):
         while dtype is None and not self.pool and not self.is_small(shape):

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from rushlight.errors import InputError, RushlightError, UnsupportedError
+from rushlight.garbage import uncollected
 
 if TYPE_CHECKING:
     from rushlight.frontend.export.program import export
@@ -18,7 +19,8 @@ _HOMES = {"export": "frontend.export.program", "export_and_import": "frontend.ex
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'rushlight' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"rushlight.{_HOMES[name]}"), name)
+    with uncollected():
+        return getattr(importlib.import_module(f"rushlight.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

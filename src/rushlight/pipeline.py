@@ -8,7 +8,7 @@ from rushlight.dump import Dump
 from rushlight.errors import UnsupportedError
 from rushlight.ir.control import Call
 from rushlight.ir.graph import Graph, Layout
-from rushlight.ir.sizes import dense_strides
+from rushlight.ir.shapes import dense_strides
 from rushlight.ir.text import fingerprint
 from rushlight.ir.types import Array, TensorType
 from rushlight.ir.verify import verify

@@ -9,7 +9,8 @@ from dataclasses import replace
 from rushlight.ir.control import If, While
 from rushlight.ir.effects import AsSize
 from rushlight.ir.graph import Graph, Layout, Value
-from rushlight.ir.sizes import Shape, Symbol, dense_strides
+from rushlight.ir.shapes import dense_strides
+from rushlight.ir.sizes import Shape, Symbol
 from rushlight.passes.split import split
 from rushlight.runtime.program import Runnable
 from rushlight.runtime.staged import Branch, Code, Compute, Define, Loop, StagedProgram

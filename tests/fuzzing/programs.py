@@ -122,7 +122,8 @@ def _is_tame(x):
 
 def generate(seed, fewest=5, most=40):
     r = random.Random(seed)
-    extents = [*_EXTENTS, *"aaaabbbb", *[0] * (r.random() < 0.2)]
+    # Only some are dynamic, since PyTorch takes several times as long to trace those.
+    extents = [*_EXTENTS, *"aaaaaabbbbbb" * (r.random() < 0.3), *[0] * (r.random() < 0.2)]
     shape = [r.choice(extents) for _ in range(r.choice([1, 2, 2, 3, 3, 3, 4]))]
     shapes = [[size if r.random() < 0.85 else 1 for size in shape] for _ in range(r.randint(0, 2))]
     inputs = [(r.choice(_DTYPES), s, r.random() < 0.2) for s in (shape, *shapes)]

@@ -10,6 +10,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from rushlight.ir import sizes
+from rushlight.ir.shapes import dense_strides, flatten, unflatten
 from rushlight.ir.sizes import Axis, Symbol
 
 N, M = Symbol("n", 2), Symbol("m", 0)
@@ -90,13 +91,13 @@ def test_text_reads_back_as_python(tree, bound):
 def test_flattening_undoes_unflattening(shape):
     assume(sizes.product(shape) != 1)
     position = Axis("position", sizes.product(shape))
-    assert sizes.flatten(sizes.unflatten(position, shape), sizes.dense_strides(shape)) == position
+    assert flatten(unflatten(position, shape), dense_strides(shape)) == position
 
 
 @given(st.lists(st.sampled_from([N, M + 1, N - 1, 2, 3, 8]), min_size=1, max_size=4))
 def test_unflattening_undoes_flattening(shape):
     index = tuple(Axis(f"i{k}", size) for k, size in enumerate(shape))
-    assert sizes.unflatten(sizes.flatten(index, sizes.dense_strides(shape)), shape) == index
+    assert unflatten(flatten(index, dense_strides(shape)), shape) == index
 
 
 def test_equal_polynomials_are_one_object():

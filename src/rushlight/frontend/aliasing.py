@@ -30,7 +30,8 @@ from rushlight.frontend.trace import (
 )
 from rushlight.ir import ops
 from rushlight.ir.graph import Source
-from rushlight.ir.sizes import Size, dense_order, dense_strides, flatten, known_le, product
+from rushlight.ir.shapes import dense_order, dense_strides, flatten
+from rushlight.ir.sizes import Size, known_le, product
 
 aten = torch.ops.aten
 

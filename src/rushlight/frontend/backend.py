@@ -25,6 +25,7 @@ from rushlight.frontend.recorder import Recorder
 from rushlight.frontend.rules import RULES
 from rushlight.frontend.symbols import Symbols
 from rushlight.frontend.trace import NeedsAotError, Unsupported, leaves
+from rushlight.garbage import uncollected
 from rushlight.ir.graph import sizes_within
 
 _TANGENTS = "forward-mode differentiation"
@@ -157,6 +158,7 @@ class _Compilation:
             prepared,
         )
 
+    @uncollected()
     def finish(self) -> Callable[..., Any]:
         capture = self._captured(())
         caller = self._compiled(capture, ())

@@ -20,7 +20,8 @@ from rushlight.frontend.trace import (
 from rushlight.ir import ops
 from rushlight.ir.effects import Extern
 from rushlight.ir.graph import Node, Value, make_node
-from rushlight.ir.sizes import Expr, dense_order, hint
+from rushlight.ir.shapes import dense_order
+from rushlight.ir.sizes import Expr, hint
 from rushlight.ir.types import Array, DType
 
 

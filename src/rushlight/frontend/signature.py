@@ -10,7 +10,7 @@ from typing import Any
 from rushlight.frontend.aliasing import Alias, Functionaliser, Reach, Storage
 from rushlight.frontend.trace import Meta, Tensor, Trace, leaves, map_leaves
 from rushlight.ir.graph import Layout
-from rushlight.ir.sizes import dense_order
+from rushlight.ir.shapes import dense_order
 
 
 @dataclass(frozen=True, eq=False)

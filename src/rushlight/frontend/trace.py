@@ -14,7 +14,8 @@ from rushlight.frontend import compat
 from rushlight.frontend.compat import OpOverload
 from rushlight.frontend.tensors import DTYPES
 from rushlight.ir.graph import Source
-from rushlight.ir.sizes import Shape, Size, dense_strides
+from rushlight.ir.shapes import dense_strides
+from rushlight.ir.sizes import Shape, Size
 from rushlight.ir.types import TensorType
 
 

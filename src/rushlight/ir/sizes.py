@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any, TypeAlias, TypeVar
 
@@ -573,51 +573,3 @@ def _known_natural(size: Size, fuel: int) -> bool:
             return holds_at(extent - 1)
     limit = atom.low if rising else atom.high
     return isinstance(limit, int) and holds_at(limit)
-
-
-# Shapes
-
-
-def dense_strides(shape: Sequence[Size], order: Sequence[int] | None = None) -> Shape:
-    """Strides that leave no gaps. `order` lists the axes from outermost to innermost."""
-    strides: list[Size] = [0] * len(shape)
-    step: Size = 1
-    for axis in reversed(range(len(shape)) if order is None else order):
-        strides[axis] = step
-        step = step * shape[axis]
-    return tuple(strides)
-
-
-def dense_order(shape: Sequence[Size], strides: Sequence[Size]) -> list[int] | None:
-    """The axes from outermost to innermost, if these strides leave no gaps and no overlaps."""
-    left = [axis for axis, size in enumerate(shape) if size != 1]
-    order: list[int] = []
-    step: Size = 1
-    while left:
-        axis = next((axis for axis in left if strides[axis] == step), None)
-        if axis is None:
-            return None
-        left.remove(axis)
-        order.insert(0, axis)
-        step = step * shape[axis]
-    return [axis for axis, size in enumerate(shape) if size == 1] + order
-
-
-def flatten(index: Sequence[Size], strides: Sequence[Size]) -> Size:
-    return _flatten(tuple(index), tuple(strides))
-
-
-@_memoised
-def _flatten(index: Shape, strides: Shape) -> Size:
-    return recombine(total(i * step for i, step in zip(index, strides, strict=True)))
-
-
-def unflatten(position: Size, shape: Sequence[Size]) -> Shape:
-    """The row-major index of a position that lies within `shape`."""
-    if 0 in shape:
-        return (0,) * len(shape)
-    index = []
-    for size in reversed(shape[1:]):
-        index.append(position % size)
-        position = position // size
-    return (position, *reversed(index)) if shape else ()

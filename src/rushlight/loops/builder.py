@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from rushlight.ir import sizes
 from rushlight.ir.graph import Source, Value
 from rushlight.ir.primitives import Combiner, identity
+from rushlight.ir.shapes import dense_strides
 from rushlight.ir.sizes import Axis, Shape, Size
 from rushlight.ir.types import DType
 from rushlight.loops.dependences import Indexed, reads
@@ -46,7 +47,7 @@ def strides_like(shape: Shape, index: Shape, expression: Expression) -> Shape:
     """Dense strides for a result, such that it lies in memory as its operands do."""
     axes = _widest_order(tuple(i for i in index if isinstance(i, Axis)), expression)
     others = [k for k, i in enumerate(index) if not isinstance(i, Axis)]
-    return sizes.dense_strides(shape, others + [index.index(axis) for axis in axes])
+    return dense_strides(shape, others + [index.index(axis) for axis in axes])
 
 
 def converted(expression: Expression, dtype: DType) -> Expression:
@@ -64,7 +65,7 @@ class NestBuilder:
 
     def temporary(self, dtype: DType, shape: Shape, strides: Shape | None = None) -> Buffer:
         self._temporaries += 1
-        strides = sizes.dense_strides(shape) if strides is None else strides
+        strides = dense_strides(shape) if strides is None else strides
         return Buffer(f"tmp{self._temporaries}", dtype, shape, strides)
 
     def allocate(self, value: Value, strides: Shape | None = None) -> Buffer:
@@ -96,7 +97,7 @@ class NestBuilder:
         """Write a value to `target`, or to a new buffer: row-major, but for one innermost axis."""
         order = sorted(range(value.rank), key=lambda axis: axis == innermost)
         target = target or self.temporary(
-            value.dtype, value.shape, sizes.dense_strides(value.shape, order)
+            value.dtype, value.shape, dense_strides(value.shape, order)
         )
         axes, index = axes_over(value.shape, "i")
         self.write(axes, target.at(index), self.elements.read(value, index))
@@ -166,5 +167,5 @@ def run_stride(load: Load, run: Sequence[Axis]) -> Size | None:
     last = steps[-1]
     if last is None or any(isinstance(symbol, Axis) for symbol in sizes.symbols(last)):
         return None
-    even = sizes.dense_strides([axis.extent for axis in run])
+    even = dense_strides([axis.extent for axis in run])
     return last if steps == [last * step for step in even] else None

@@ -10,6 +10,7 @@ from rushlight.ir import primitives as p
 from rushlight.ir.composites import SearchSorted
 from rushlight.ir.graph import Value
 from rushlight.ir.pointwise import Bitcast, Convert, Map, Select
+from rushlight.ir.shapes import dense_strides, flatten, unflatten
 from rushlight.ir.sizes import Axis, Shape, Size, Symbol
 from rushlight.ir.types import DType
 from rushlight.loops.expressions import (
@@ -39,8 +40,8 @@ def reshaped_index(index: Shape, shape: Shape, source: Shape) -> Shape:
     for start in reversed(range(len(shape))):
         source_start = cuts.get(sizes.product(shape[start:]), source_end) if start else 0
         if source_start < source_end:
-            position = sizes.flatten(index[start:end], sizes.dense_strides(shape[start:end]))
-            mapped = sizes.unflatten(position, source[source_start:source_end]) + mapped
+            position = flatten(index[start:end], dense_strides(shape[start:end]))
+            mapped = unflatten(position, source[source_start:source_end]) + mapped
             end, source_end = start, source_start
     mapped = (0,) * source_end + mapped
     return tuple(0 if size == 1 else i for i, size in zip(mapped, source, strict=True))

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from rushlight.ir import sizes
+from rushlight.ir.shapes import flatten
 from rushlight.ir.sizes import Axis, Shape, Size
 from rushlight.ir.types import DType, Number, TensorType
 
@@ -25,7 +26,7 @@ class Buffer:
 
     def at(self, index: Iterable[Size]) -> Load:
         index = tuple(index)
-        return Load(self.dtype, self, index, sizes.flatten(index, self.strides))
+        return Load(self.dtype, self, index, flatten(index, self.strides))
 
 
 @dataclass(frozen=True, eq=False, slots=True)

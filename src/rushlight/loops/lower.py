@@ -8,6 +8,7 @@ from rushlight.ir import primitives as p
 from rushlight.ir.composites import Attention, Sort
 from rushlight.ir.effects import Check, Extern
 from rushlight.ir.graph import Graph, Layout, Node, Value, reachable
+from rushlight.ir.shapes import dense_strides
 from rushlight.ir.sizes import Axis, Shape, Size
 from rushlight.ir.types import Array, DType
 from rushlight.loops import contractions
@@ -55,7 +56,7 @@ def lower(graph: Graph, layout: Layout) -> LoopProgram:
         if isinstance(node.op, p.Constant):
             if node.op.array.ndim > 0:
                 (value,) = node.results
-                strides = sizes.dense_strides(value.shape)
+                strides = dense_strides(value.shape)
                 buffer = Buffer(f"const{len(constants)}", value.dtype, value.shape, strides)
                 nests.elements.buffers[value], constants[buffer] = buffer, node.op.array
         elif not can_inline(node):

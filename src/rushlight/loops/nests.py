@@ -10,6 +10,7 @@ from rushlight.ir import sizes
 from rushlight.ir.effects import Check, Extern
 from rushlight.ir.graph import Source
 from rushlight.ir.primitives import Combiner
+from rushlight.ir.shapes import dense_strides, flatten
 from rushlight.ir.sizes import Axis, Shape, Size, Symbol
 from rushlight.ir.types import Array
 from rushlight.loops.expressions import Buffer, Expression, Load, Substitution
@@ -27,7 +28,7 @@ def count(axes: Sequence[Axis]) -> Size:
 
 def position(axes: Sequence[Axis]) -> Size:
     """How far into a row-major walk over these axes a point lies."""
-    return sizes.flatten(axes, sizes.dense_strides(extents(axes)))
+    return flatten(axes, dense_strides(extents(axes)))
 
 
 def axes_over(shape: Sequence[Size], prefix: str) -> tuple[Axes, Shape]:

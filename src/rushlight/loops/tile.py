@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from rushlight.ir import sizes
+from rushlight.ir.shapes import unflatten
 from rushlight.ir.sizes import Axis, FloorDiv, Mod, Size, Symbol
 from rushlight.loops.dependences import Indexed, reads, written_by
 from rushlight.loops.expressions import Expression, Substitution, walk
@@ -112,7 +113,7 @@ def _merged(kernel: Kernel) -> Kernel:
             steps = [(sizes.stride(size, outer), sizes.stride(size, inner)) for size in found]
             if all(b is not None and a == b * inner.extent for a, b in steps):
                 both = Axis(outer.name, outer.extent * inner.extent)
-                index = sizes.unflatten(both, (outer.extent, inner.extent))
+                index = unflatten(both, (outer.extent, inner.extent))
                 mapping = dict(zip((outer, inner), index, strict=True))
                 return _merged(_exchanged(kernel, (outer, inner), (both,), mapping))
     return kernel

@@ -198,3 +198,15 @@ def test_a_long_chain_of_reshapes_and_permutations():
         return x
 
     check(function, (torch.randn(5, 6, 7),), dynamic=False)
+
+
+def test_views_as_dtypes_of_another_width():
+    def function(x, codes):
+        return (
+            x.view(torch.uint8),
+            x.view(torch.int16),
+            codes.view(torch.int32),
+            codes.view(torch.int64),
+        )
+
+    check(function, *[(torch.randn(n, 5), torch.randint(256, (n, 8 * n)).byte()) for n in (2, 3)])

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from rushlight import pipeline
 from rushlight.dump import Dump
 from rushlight.errors import InputError
 from rushlight.frontend import compat
@@ -18,8 +17,9 @@ from rushlight.frontend.export.snapshot import Snapshot, take_snapshot
 from rushlight.frontend.export.sources import exported, is_exported
 from rushlight.frontend.options import Options
 from rushlight.frontend.spellings import is_never_whole
+from rushlight.garbage import uncollected
 from rushlight.ir.graph import Graph, Layout
-from rushlight.ir.sizes import dense_strides
+from rushlight.ir.shapes import dense_strides
 from rushlight.passes.simplify import simplify
 from rushlight.runtime.executable import Executable, Result, describe
 
@@ -89,7 +89,10 @@ class Program:
         """Write a module whose weights are arguments, and them to a .safetensors beside it."""
         mlir.save(self._snapshot, path, dialect)
 
+    @uncollected()
     def compile(self, target: str = "cpu", fallback: str = "error") -> Executable:
+        from rushlight import pipeline  # Writing MLIR needs none of it, and LLVM is slow to load.
+
         options = Options.parse(None, {"target": target, "fallback": fallback})
         snapshot, convention, whole = (
             self._snapshot,

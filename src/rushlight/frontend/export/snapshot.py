@@ -28,10 +28,12 @@ from rushlight.frontend.symbols import Scalar, Symbols
 from rushlight.frontend.tensors import to_array
 from rushlight.frontend.torch_dialect import known_calls
 from rushlight.frontend.trace import Meta, Trace, Unsupported
+from rushlight.garbage import uncollected
 from rushlight.ir.binding import bind
 from rushlight.ir.effects import SEED
 from rushlight.ir.graph import Graph
-from rushlight.ir.sizes import Expr, Symbol, dense_order, dense_strides
+from rushlight.ir.shapes import dense_order, dense_strides
+from rushlight.ir.sizes import Expr, Symbol
 from rushlight.ir.types import Array
 from rushlight.runtime.contract import Argument, Contract, Fixed
 from rushlight.runtime.executable import Convention, Number, Placed, Result
@@ -95,6 +97,7 @@ class Snapshot:
         )
 
 
+@uncollected()
 def take_snapshot(exported: Exported, keep: Collection[compat.OpOverload]) -> Snapshot:
     program, dump = exported.program, Dump()
     dump.stage("fx", program.graph)

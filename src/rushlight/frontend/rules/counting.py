@@ -9,6 +9,7 @@ from rushlight.ir import ops, sizes
 from rushlight.ir.composites import SearchSorted
 from rushlight.ir.graph import Value, apply
 from rushlight.ir.primitives import Scan
+from rushlight.ir.shapes import dense_strides
 from rushlight.ir.sizes import Size
 from rushlight.ir.types import DType, TensorType
 
@@ -38,7 +39,7 @@ def set_positions(mask: Value, count: Size, define: Definer | None) -> Value:
 
 
 def coordinates(flat: Value, shape: Sequence[Size]) -> list[Value]:
-    steps = sizes.dense_strides(shape)
+    steps = dense_strides(shape)
     return [ops.rem(ops.div(flat, step), size) for step, size in zip(steps, shape, strict=True)]
 
 

@@ -12,6 +12,7 @@ from rushlight.ir.sizes import Size, Symbol
 from rushlight.ir.types import DType, TensorType
 
 _NO_END = 2**62
+_UNSIGNED = {1: DType.u8, 2: DType.u16, 4: DType.u32, 8: DType.u64}
 
 
 @rule(aten.view.default, aten._unsafe_view, aten._reshape_alias, aten.squeeze, aten.unsqueeze)
@@ -20,11 +21,26 @@ def reshape(x: Value, *_: Any, out: TensorType) -> Value:
 
 
 @rule(aten.view.dtype)
-def view_as_dtype(x: Value, _dtype: Any, *, out: TensorType) -> Any:
+def view_as_dtype(x: Value, _dtype: Any, *, out: TensorType) -> Value:
     if x.dtype.bytes != out.dtype.bytes:
-        return NotImplemented
-    bools = DType.bool in (x.dtype, out.dtype)
-    return ops.convert(x, out.dtype) if bools else ops.bitcast(x, out.dtype)
+        x = _regrouped(_same_bits(x, _UNSIGNED[x.dtype.bytes]), _UNSIGNED[out.dtype.bytes], out)
+    return _same_bits(x, out.dtype)
+
+
+def _same_bits(x: Value, dtype: DType) -> Value:
+    return ops.convert(x, dtype) if DType.bool in (x.dtype, dtype) else ops.bitcast(x, dtype)
+
+
+def _regrouped(bits: Value, dtype: DType, out: TensorType) -> Value:
+    """The same bytes as wider or narrower integers, with the least significant first."""
+    narrow, wide = sorted((bits.dtype, dtype), key=lambda each: each.bytes)
+    count = wide.bytes // narrow.bytes
+    shifts = ops.convert(ops.mul(ops.iota([count]), 8 * narrow.bytes), wide)
+    if dtype is narrow:
+        parts = ops.pointwise("shift_right", ops.unsqueeze(bits, -1), shifts)
+        return ops.reshape(ops.convert(parts, dtype), out.shape)
+    parts = ops.convert(ops.reshape(bits, (*out.shape, count)), wide)
+    return ops.reduce(ops.pointwise("shift_left", parts, shifts), "add", [-1])
 
 
 @rule(aten.expand)

@@ -11,6 +11,7 @@ from rushlight.frontend.rules.windows import along, per_axis, spread, take, unta
 from rushlight.ir import ops, sizes
 from rushlight.ir.graph import Value, apply
 from rushlight.ir.primitives import Combiner, ReduceWindow
+from rushlight.ir.shapes import dense_strides
 from rushlight.ir.sizes import Shape, Size
 from rushlight.ir.types import DType, TensorType
 
@@ -125,7 +126,7 @@ def _fractional_max_pool(
         # In two dimensions the width takes the first sample, and in three the last.
         tap = _fractional_taps(ops.slice_axis(samples, 2, 1 - k if rank == 2 else k, 1), *geometry)
         taps.append(ops.unsqueeze(tap, *(1 + axis for axis in range(2 * rank) if axis % rank != k)))
-    flat = functools.reduce(ops.add, map(ops.mul, taps, sizes.dense_strides(space)))
+    flat = functools.reduce(ops.add, map(ops.mul, taps, dense_strides(space)))
     x, axes = ops.reshape(x, (planes, sizes.product(space))), range(1, rank + 1)
     seen = ops.gather(x, [0, 1], [ops.iota(flat.shape), flat])
     peaks = ops.reduce(seen, "max", axes)

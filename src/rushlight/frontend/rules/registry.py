@@ -16,7 +16,8 @@ from rushlight.frontend.tensors import DTYPES
 from rushlight.frontend.trace import Call, Tensor, written_positions
 from rushlight.ir.effects import Check
 from rushlight.ir.graph import Node, Value, make_node
-from rushlight.ir.sizes import Expr, dense_strides
+from rushlight.ir.shapes import dense_strides
+from rushlight.ir.sizes import Expr
 from rushlight.ir.types import DType, TensorType
 
 aten = torch.ops.aten

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from rushlight.ir import sizes
+from rushlight.ir.shapes import dense_strides, flatten
 from rushlight.ir.sizes import Shape, Size
 from rushlight.ir.types import DType
 from rushlight.loops.expressions import Buffer, Expression
@@ -22,8 +23,8 @@ _UNROLLED_TAPS, _UNROLLED_VECTORS = 3, 8
 
 def place_within(spans: Sequence[Span]) -> Size:
     """How far into a block a point lies. Only the first span may be less than its whole axis."""
-    strides = sizes.dense_strides([span.axis.extent for span in spans])
-    return sizes.flatten([span.axis - span.start for span in spans], strides)
+    strides = dense_strides([span.axis.extent for span in spans])
+    return flatten([span.axis - span.start for span in spans], strides)
 
 
 def padded_stride(columns: Size, dtype: DType) -> Size:

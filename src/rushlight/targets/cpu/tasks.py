@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from rushlight.ir import sizes
+from rushlight.ir.shapes import unflatten
 from rushlight.ir.sizes import Shape, Size
 from rushlight.targets.cpu.indices import THREADS, Indices
 from rushlight.targets.cpu.llvm import Register
@@ -35,7 +36,7 @@ class Tasks:
         self.claim = 1 if even else sizes.maximum(self.count // (THREADS * _CLAIMS_PER_THREAD), 1)
         indices = self._indices
         for task in indices.builder.loop(self._first, self._last, never_empty=True):
-            place = sizes.unflatten(indices.bind(task), grid)
+            place = unflatten(indices.bind(task), grid)
             yield tuple(
                 0 if extent == 1 else indices.bind(indices.value(at), extent)
                 for at, extent in zip(place, grid, strict=True)
