@@ -117,7 +117,14 @@ def export_times(folder: str, dialects: list[str]) -> None:
     for name in DYNAMIC:
         for dialect in dialects:
             ours, theirs = (
-                in_fresh_process("write", exporter, name, dialect, True, f"{folder}/model.mlir")
+                in_fresh_process(
+                    "write",
+                    exporter,
+                    name,
+                    dialect,
+                    True,
+                    f"{folder}/{name}.{exporter}.{dialect}.mlir",
+                )
                 for exporter in ("rushlight", "torch-mlir")
             )
             cells = [

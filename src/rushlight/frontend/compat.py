@@ -12,7 +12,6 @@ import torch._decomp
 import torch._refs  # Importing it registers the decompositions that it holds.
 import torch.ao.quantization.fx._decomposed  # It defines the ops of quantised models.
 from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo.backends.common import aot_autograd
 from torch._higher_order_ops.wrap import wrap_with_autocast, wrap_with_set_grad_enabled
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import (
@@ -275,6 +274,8 @@ def through_aot_autograd(
 
     Gives the function that runs them, and the positions of the inputs that it may write to.
     """
+    from torch._dynamo.backends.common import aot_autograd  # This takes half a second.
+
     written: set[int] = set()
 
     def boxed(graph: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:

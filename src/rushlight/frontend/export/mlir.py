@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -132,7 +133,7 @@ def save(snapshot: Snapshot, path: str | os.PathLike[str], dialect: str) -> None
         raise InputError(
             f"{text_path} cannot name the text: the weights go beside it, in .safetensors"
         )
-    text, held = to_text(snapshot, dialect, with_weights=False), snapshot.state + snapshot.weights
+    held = snapshot.state + snapshot.weights
     metadata = {
         "format": "pt",
         "arguments": json.dumps([x.names[0] for x in held]),
@@ -143,9 +144,13 @@ def save(snapshot: Snapshot, path: str | os.PathLike[str], dialect: str) -> None
             stack.enter_context(replacing(x))
             for x in (text_path, text_path.with_suffix(".safetensors"))
         )
-        text_file.write_text(text, encoding="ascii")
+        tensors = {x.names[0]: to_tensor(x.array) for x in held}
+        # The disk takes the weights while the text is being made.
+        writing = stack.enter_context(ThreadPoolExecutor(1)).submit(
+            safetensors.torch.save_file, tensors, weights_file, metadata
+        )
+        text_file.write_text(to_text(snapshot, dialect, with_weights=False), encoding="ascii")
         try:
-            tensors = {x.names[0]: to_tensor(x.array) for x in held}
-            safetensors.torch.save_file(tensors, weights_file, metadata)
+            writing.result()
         except safetensors.SafetensorError as error:
             raise OSError(str(error)) from None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -34,7 +35,8 @@ from rushlight.ir.effects import SEED
 from rushlight.ir.graph import Graph
 from rushlight.ir.shapes import dense_order, dense_strides
 from rushlight.ir.sizes import Expr, Symbol
-from rushlight.ir.types import Array
+from rushlight.ir.types import Array, DType, TensorType
+from rushlight.runtime.arena import aligned
 from rushlight.runtime.contract import Argument, Contract, Fixed
 from rushlight.runtime.executable import Convention, Number, Placed, Result
 
@@ -142,9 +144,12 @@ class _Reader:
     def __init__(self, exported: Exported, examples: Sequence[Any], recorder: Recorder) -> None:
         self._exported, self._program, self._recorder = exported, exported.program, recorder
         self._held = _held_tensors(self._program)
-        self._capture = Capture(
-            self._program.graph_module, examples, recorder, tied=_ties(self._held)
-        )
+        ties = _ties(self._held)
+        with ThreadPoolExecutor(1) as pool:  # The weights are copied while the graph is read.
+            self._copies = {
+                id(x): pool.submit(_copied, x) for k, (_, x) in self._held.items() if k not in ties
+            }
+            self._capture = Capture(self._program.graph_module, examples, recorder, tied=ties)
         if self._capture.obstacles:
             raise UnsupportedError(f"Rushlight cannot export:{list_of(self._capture.obstacles)}")
         self._leaves = [x for k, x in enumerate(self._capture.inputs) if k not in self._held]
@@ -203,6 +208,10 @@ class _Reader:
         for k, tensor in enumerate(self._capture.attributes):
             found[first + k] = [f"attribute_{k}"], tensor
         return found
+
+    def _kept(self, names: list[str], tensor: torch.Tensor) -> Held:
+        copying = self._copies.get(id(tensor))
+        return Held(tuple(names), copying.result() if copying else _copied(tensor))
 
     def snapshot(self, keep: Collection[compat.OpOverload], dump: Dump) -> Snapshot:
         results, copy = self._user_results(), self._capture.functionaliser.copy
@@ -277,7 +286,7 @@ class _Reader:
         library.at_start = {
             x.name for x, leaf in pairs if getattr(leaf, "argument", None) in offsets
         }
-        states, frozen = (tuple(_held(*tensors[k]) for k in side) for side in (state, weights))
+        states, frozen = (tuple(self._kept(*tensors[k]) for k in side) for side in (state, weights))
         return Snapshot(
             graph, trace, {}, contract, convention, states, frozen, tuple(externs), library
         )
@@ -291,10 +300,12 @@ def _argument(name: str, leaf: Any) -> Argument:
     return Argument(name, leaf if isinstance(leaf, Expr) else Fixed(leaf))
 
 
-def _held(names: list[str], tensor: torch.Tensor) -> Held:
-    return Held(
-        tuple(names), to_array(tensor.detach().clone(memory_format=torch.contiguous_format))
-    )
+def _copied(tensor: torch.Tensor) -> Array:
+    """NumPy copies on one thread, and on large pages, which are quicker to touch."""
+    array = to_array(tensor)
+    copy = aligned(TensorType(DType.of(array), array.shape)).view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
 
 
 def _refuse_shared_state(tensors: Sequence[tuple[list[str], torch.Tensor]], written: int) -> None:
