@@ -28,6 +28,7 @@ bench: .venv/installed-dev
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 bench-export: .venv/installed-dev .venv/torch-mlir/installed
+	$(BIN)/python -m compileall -q src  # As pip does when it installs a package.
 	$(BIN)/python benchmarks/export.py $(ARGS)
 
 .venv/installed: pyproject.toml constraints.txt

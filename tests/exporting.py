@@ -25,7 +25,7 @@ def run_text(run, *args, like, cut=False):
     arrays = [to_array(torch.as_tensor(x)) for x in tree_leaves(args)]
     results = [to_tensor(x.copy()) for x in run(*arrays)[: len(like) if cut else None]]
     results = [
-        torch.view_as_complex(x) if y.is_complex() else x
+        torch.complex(x[..., 0], x[..., 1]) if y.is_complex() else x
         for x, y in zip(results, like, strict=True)
     ]
     return [
