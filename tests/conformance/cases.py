@@ -66,12 +66,14 @@ class _Runner:
     def __init__(self, case, verbose):
         self.case, self.verbose, self.outcomes = case, verbose, []
         self.dynamic, self.fallback = case.sizes == "dynamic", "error"
+        # Offsets that were repeated would no longer rise.
+        self.resizes = self.dynamic and not re.search("embedding_?bag|segment", case.entry.lower())
 
     def prepare(self, sample):
         """The sample, with what eager makes of it at its own sizes and, if it can, at others."""
         function = sample.traceable()
         first = second = Expected.of(self.case.entry, function, sample.tensors)
-        for tensors in entries.resizings(sample.tensors) if self.dynamic else ():
+        for tensors in entries.resizings(sample.tensors) if self.resizes else ():
             with contextlib.suppress(Exception):
                 second = Expected.of(self.case.entry, function, tensors)
                 break

@@ -9,7 +9,7 @@ from rushlight.ir import ops
 from rushlight.ir.binding import inline
 from rushlight.ir.graph import Graph, Value
 from rushlight.ir.readings import readings
-from rushlight.ir.sizes import Size, Symbol, minimum, substitute, symbols
+from rushlight.ir.sizes import Size, Symbol, minimum, operations, substitute, symbols, terms
 from rushlight.ir.types import Array, DType
 from rushlight.ir.verify import verify
 from rushlight.passes.simplify import simplify
@@ -52,11 +52,17 @@ def write_mlir(
     emitter.measure(arguments)
     readable = readings([size for value in given for size in value.shape]).keys()
     for margin, text in guards.items():
-        if symbols(margin) <= readable:
+        if symbols(margin) <= readable and _fits_an_index(margin):
             emitter.require(margin, text)
     results = emitter.run(graph, [*arguments, *map(emitter.constant, constants)])
     module.add_entry(entry, emitter.b.function(arguments, results, names))
     return dump.stage(dialect, str(module), suffix="mlir")
+
+
+def _fits_an_index(margin: Size) -> bool:
+    """PyTorch leaves guards that compare a size with `sys.maxsize`, which always hold."""
+    parts = [margin, *(side for op in operations(margin) for side in (op.left, op.right))]
+    return all(abs(scale) < 2**62 for part in parts for _, scale in terms(part))
 
 
 def _require_relations(emitter: Emitter, arguments: Sequence[Tensor], names: Sequence[str]) -> None:
