@@ -136,6 +136,8 @@ def scatter_by_comparing(node: Node, op: p.Scatter) -> Value:
         own = ops.select(ops.unsqueeze(hits, 2), updates, p.identity(op.combiner, x.dtype))
         rows = ops.pointwise(op.combiner, rows, ops.reduce(own, op.combiner, [1]))
     else:
+        if not sizes.known_le(1, numbers.shape[0]):  # There must be a row to read.
+            updates = _pad_axis(updates, 0, 0, 1)
         last = ops.reduce(ops.select(hits, ops.iota(numbers.shape), -1), "max", [1])
         rows = ops.select(ops.unsqueeze(ops.ge(last, 0), 1), ops.gather(updates, [0], [last]), rows)
     order = [*op.axes, *(axis for axis in range(x.rank) if axis not in op.axes)]

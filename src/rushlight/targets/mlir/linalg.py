@@ -37,6 +37,7 @@ from rushlight.targets.mlir.printer import (
 from rushlight.targets.mlir.sizes import Tensor
 from rushlight.targets.mlir.tensor_ops import TensorOps
 
+_MOST_COMPARISONS = 1 << 30
 _SPACES = {1: "w", 2: "hw", 3: "dhw"}
 
 
@@ -44,10 +45,18 @@ def _is_depthwise(op: p.Convolution, weight: Value) -> bool:
     return op.groups != 1 and weight.shape[:2] == (op.groups, 1)
 
 
+def _is_small(op: p.Scatter, x: Value, _updates: Value, index: Value, *_: Value) -> bool:
+    """Whether comparing every row with every index is cheap enough to do instead of a loop."""
+    rows = x.type.count if op.combiner else sizes.product(x.shape[axis] for axis in op.axes)
+    return sizes.hint(rows * index.type.count) <= _MOST_COMPARISONS
+
+
 def _claims(node: Node) -> bool:
     match node.op:
         case Map("pow" | "atan2"):  # MLIR's usual lowerings give NaN for 0 ** 0 and the like.
             return isinstance(node.op, arithmetic.PositivePower)
+        case p.Scatter() as op if _is_small(op, *node.operands):
+            return False
         case p.Gather() | p.Scatter():
             return indexed.is_clamped(node)
         case p.Windowed() as op if len(op.strides) > 3 or not is_static(op.strides + op.dilations):
@@ -63,7 +72,9 @@ def _claims(node: Node) -> bool:
 def _lower(node: Node) -> Replacement:
     if isinstance(node.op, p.Convolution) and len(node.op.strides) == 1:
         return windows.in_two_dimensions(node.op, *node.operands)
-    # IREE runs a loop over tensors on the host, slowly, and sometimes reuses its buffers too soon.
+    # IREE runs a loop over tensors on the host, slowly, and not always rightly.
+    if isinstance(node.op, p.Scatter) and _is_small(node.op, *node.operands):
+        return indexed.scatter_by_comparing(node, node.op)
     return expansion(node, loops=False)
 
 
