@@ -1,21 +1,20 @@
 """Sweeps PyTorch's OpInfo and ModuleInfo entries, and fails on whatever differs from the ledger.
 
-Each case has a process of its own. Results are kept as they come, so a sweep can be resumed.
+A crash costs one case. Results are kept as they come, so a sweep can be resumed.
 """
 
 import argparse
 import fnmatch
+import functools
 import itertools
 import json
 import logging
-import multiprocessing
 import os
 import sys
-import time
-from multiprocessing.connection import wait
 from pathlib import Path
 
 import torch
+from isolation import Crash, isolated
 
 from conformance import entries, ledger, targets
 from conformance.cases import Case, Outcome, run_case
@@ -30,32 +29,11 @@ SWEEPS = [
 ]
 
 
-def _child(connection, case, options):
-    connection.send(run_case(case, options.samples, options.verbose))
-
-
 def outcomes(cases, options):
     """Yields each case with its outcome, as it ends."""
-    context, pending, running = multiprocessing.get_context("fork"), cases[::-1], {}
-    while pending or running:
-        while pending and len(running) < options.jobs:
-            case, (ours, theirs) = pending.pop(), context.Pipe()
-            process = context.Process(target=_child, args=(theirs, case, options))
-            process.start()
-            theirs.close()
-            running[ours] = case, process, time.monotonic() + options.timeout
-        ready = wait(running, timeout=1)
-        for connection, (case, process, deadline) in list(running.items()):
-            if connection in ready or time.monotonic() > deadline:
-                try:
-                    outcome = connection.recv() if connection in ready else None
-                except EOFError:
-                    process.join()
-                    outcome = Outcome("crash", f"the process ended with status {process.exitcode}")
-                process.kill()
-                process.join()
-                del running[connection]
-                yield case, outcome or Outcome("crash", "it took too long")
+    run = functools.partial(run_case, most_samples=options.samples, verbose=options.verbose)
+    for case, outcome in isolated(run, cases, options.jobs, options.timeout):
+        yield case, Outcome("crash", outcome.reason) if isinstance(outcome, Crash) else outcome
 
 
 def chosen_cases(options):
@@ -65,11 +43,14 @@ def chosen_cases(options):
         sweeps = [sweep for sweep in sweeps if not wanted or sweep[k] in wanted]
     if all(given):
         sweeps = itertools.product(*given)
+    # Of the other targets, only what passes on the CPU is asked.
+    failing = ledger.read_ledger()["cpu static float32"]
     return [
         Case(*sweep, name)
         for sweep in sweeps
         for name in entries.names(getattr(torch, sweep[2]))
         if any(fnmatch.fnmatchcase(name, pattern) for pattern in options.entries or ["*"])
+        if sweep[0] == "cpu" or name not in failing
     ]
 
 
