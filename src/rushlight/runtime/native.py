@@ -1,10 +1,11 @@
 """Links a graph's object code and calls it, with the GIL released.
 
-    i64 rushlight_run(i64* frame, i8* arena, i64 capacity, parallel, call_extern)
+    i64 rushlight_run(i64* frame, i8* arena, i64 capacity, parallel, call_extern, observer)
 
 The frame holds the sizes, the number of threads, the addresses of the arguments and then of the
 constants, and a spare word for each block of the arena. The result is 0; or the number of a step
 that failed, plus one; or, before anything has run, minus the capacity that the arena must have.
+The observer, unless it is null, is told of each step as it is reached.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ import ctypes
 import functools
 import itertools
 import threading
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -31,7 +33,8 @@ from rushlight.runtime.program import array_at
 ENTRY = "rushlight_run"
 _Word, _Pointer = ctypes.c_int64, ctypes.c_void_p
 _CallExtern = ctypes.CFUNCTYPE(_Word, ctypes.POINTER(_Word), _Word)
-_Entry = ctypes.CFUNCTYPE(_Word, _Pointer, _Pointer, _Word, _Pointer, _CallExtern)
+_Observer = ctypes.CFUNCTYPE(None, _Word)
+_Entry = ctypes.CFUNCTYPE(_Word, _Pointer, _Pointer, _Word, _Pointer, _Pointer, _Pointer)
 _library_numbers = itertools.count()
 
 
@@ -83,14 +86,25 @@ class NativeProgram:
         self._raised = threading.local()
         self._callback = _CallExtern(functools.partial(_call_extern, interface, self._raised))
 
-    def run(self, sizes: Sequence[int], addresses: Sequence[int], thread_count: int) -> None:
+    def step_seconds(self, sizes: Sequence[int], addresses: Sequence[int], thread_count: int) -> list[float]:
+        """Runs it once, and says how long each step took."""
+        starts: dict[int, float] = {}
+
+        def observe(step: int) -> None:
+            starts.setdefault(step, time.perf_counter())
+
+        self.run(sizes, addresses, thread_count, _Observer(observe))
+        times = [*starts.values(), time.perf_counter()]
+        return [end - start for start, end in itertools.pairwise(times)]
+
+    def run(self, sizes: Sequence[int], addresses: Sequence[int], thread_count: int, observer: Any = None) -> None:
         parallel, thread_count = threads.team(thread_count)
         frame = array.array("q", [*sizes, thread_count, *addresses, *self._tail])
         start, memory = frame.buffer_info()[0], arena.borrow()
         try:
             while (
                 status := self._entry(
-                    start, memory.address, memory.capacity, parallel, self._callback
+                    start, memory.address, memory.capacity, parallel, self._callback, observer
                 )
             ) < 0:
                 memory.grow(-status)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -412,6 +412,18 @@ class Builder:
                 following = self.binary("add nsw", current, step)
                 counter.set(following)
                 self.do(f"br {following < end}, label %{body}, label %{after}\n{after}:")
+
+    def forever(self) -> Iterator[tuple[Register, Callable[[Register], None]]]:
+        """Like `loop`. With its counter comes a function that leaves it if a condition holds."""
+        end = self._fresh("end")
+
+        def stop(condition: Register) -> None:
+            with self.when(condition):
+                self.do(f"br label %{end}\n{self._fresh('dead')}:")
+
+        for turn in self.loop(0, (1 << 63) - 1, never_empty=True):
+            yield turn, stop
+        self.do(f"br label %{end}\n{end}:")
 
 
 def _literal(type: Type, value: int | float) -> str:

@@ -1,0 +1,59 @@
+"""What this machine can do at best: multiply-adds, and reading main memory, on every thread."""
+
+import ctypes
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from rushlight.runtime.native import link
+from rushlight.targets.cpu.assemble import assemble
+from rushlight.targets.cpu.llvm import F32, I64, PTR, VOID, Module
+from rushlight.targets.cpu.machine import host
+
+_CHAINS, _STREAMS, _TRIALS = 12, 8, 5
+
+
+def _best_seconds(module: Module, addresses: list[int], count: int) -> float:
+    """Of `probe(address, count)` on one thread for each address, all at once."""
+    library = link(assemble(module, host()), "probe")
+    probe = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(library["probe"])
+    times = []
+    with ThreadPoolExecutor(len(addresses)) as pool:
+        for _ in range(_TRIALS):
+            start = time.perf_counter()
+            list(pool.map(probe, addresses, [count] * len(addresses)))
+            times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def flops(threads: int) -> float:
+    """Float32 operations a second, counting two for each multiply-add."""
+    b = Module().function("probe", VOID, PTR, I64, public=True)
+    (memory, count), vector = b.parameters, F32.times(host().lanes())
+    cells = [b.offset(memory, vector, k) for k in range(_CHAINS)]
+    sums, factor = [b.variable(vector, b.load(vector, x)) for x in cells], b.load(vector, memory)
+    for _ in b.loop(0, count):
+        for total in sums:
+            total.set(b.multiply_add(factor, factor, total.get()))
+    for total, cell in zip(sums, cells, strict=True):
+        b.store(total.get(), cell)
+    b.finish()
+    rows, steps = np.zeros((threads, 4096), np.float32), 20_000_000
+    seconds = _best_seconds(b.module, [row.ctypes.data for row in rows], steps)
+    return 2 * threads * steps * _CHAINS * vector.lanes / seconds
+
+
+def bandwidth(threads: int) -> float:
+    """Bytes a second, read from a gigabyte."""
+    b = Module().function("probe", VOID, PTR, I64, public=True)
+    (memory, count), line = b.parameters, I64.times(8)
+    total = b.variable(line, 0)
+    for k in b.loop(0, count):
+        for stream in range(_STREAMS):
+            total.set(total.get() ^ b.load(line, b.offset(memory, line, count * stream + k)))
+    b.store(total.get(), memory)
+    b.finish()
+    lines = (1 << 30) // (threads * _STREAMS * 64) | 1
+    rows = np.ones((threads, _STREAMS * lines * 8), np.int64)
+    return rows.nbytes / _best_seconds(b.module, [row.ctypes.data for row in rows], lines)

@@ -1,0 +1,181 @@
+"""How threads share a graph's kernels, within one parallel region.
+
+The first thread to arrive leads: it walks the steps, and runs the small ones alone. For a large
+one it hands every member a ticket. Each member has a fixed share of the tasks, so that it finds in
+its own cache what it wrote in the step before, and takes from others' shares when it is done. A
+step ends when its tasks have, so a member that is late or asleep holds nobody up.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import IntEnum
+
+from rushlight.targets.cpu.llvm import I8, I32, I64, PTR, VOID, Builder, Module, Operand, Register
+from rushlight.targets.cpu.machine import Machine
+
+CHECK, EXTERN = -1, -2
+"""The kinds of step that are not the number of a kernel."""
+TICKET_BYTES = 128
+"""A member's own memory starts with its ticket, on cache lines that nothing else uses."""
+_CLAIM_BITS = 40
+"""A ticket holds a step's number, plus one, above a count of the claims made on that share."""
+_DISMISSED = -1 << 62
+_NEIGHBOURS_HELPED = 3
+_SPINS, _YIELDS, _NAP_MICROSECONDS = 400, 4000, 50
+
+Plan = IntEnum("Plan", "FUNCTION TASKS THREADS CLAIM WORDS", start=0)
+"""The words of a kernel's plan, which depends on the sizes."""
+
+
+class Job(IntEnum):
+    """The words that the members share. Those that change have cache lines of their own."""
+
+    FRAME, PLANS, MEMORY, MEMORY_BYTES, THREADS, OBSERVER = range(6)
+    STEP, ARRIVED = 16, 17
+    FINISHED = 32
+    WORDS = 48
+
+
+def word(record: Register, k: Operand) -> Register:
+    return record.builder.offset(record, I64, k)
+
+
+@dataclass(frozen=True)
+class Step:
+    """A row of the module's table of steps."""
+
+    job: Register
+    number: Register
+
+    def _column(self, k: int) -> Register:
+        b = self.job.builder
+        at = b.offset(b.symbol("steps"), I32, self.number * 2 + k)
+        return b.load(I32, at, unchanging=True).cast("sext", I64)
+
+    @property
+    def kind(self) -> Register:
+        return self._column(0)
+
+    @property
+    def slots(self) -> Register:
+        return self.job.builder.offset(self.job.builder.symbol("slots"), I32, self._column(1))
+
+    def planned(self, field: Plan) -> Register:
+        b = self.job.builder
+        at = word(b.load(PTR, word(self.job, Job.PLANS)), self.kind * Plan.WORDS + field)
+        return b.load(PTR if field is Plan.FUNCTION else I64, at)
+
+    def run(self, first: Operand, last: Register, member: Operand) -> None:
+        b = self.job.builder
+        frame = b.load(PTR, word(self.job, Job.FRAME))
+        scratch = b.offset(_ticket(self.job, member), I8, TICKET_BYTES)
+        function = self.planned(Plan.FUNCTION)
+        b.call(function, VOID, frame, self.slots, b.coerce(first, I64), last, scratch)
+
+
+def _ticket(job: Register, member: Operand) -> Register:
+    b = job.builder
+    each = b.load(I64, word(job, Job.MEMORY_BYTES))
+    return b.offset(b.load(PTR, word(job, Job.MEMORY)), I8, each * member)
+
+
+def _take(counter: Register, amount: Operand) -> Register:
+    b = counter.builder
+    return b.effect(I64, f"atomicrmw add {counter}, {b.coerce(amount, I64)} acq_rel")
+
+
+def hand_out(job: Register, ticket: Operand) -> None:
+    b = job.builder
+    for member in b.loop(0, b.load(I64, word(job, Job.THREADS))):
+        b.do(f"store atomic {b.coerce(ticket, I64)}, {_ticket(job, member)} release, align 8")
+
+
+def _wait(machine: Machine, watched: Register, ready: Callable[[Register], Register]) -> Register:
+    """Spins, then lets other threads run, then naps. Gives the value that was ready."""
+    b = watched.builder
+    seen = b.variable(I64)
+    for turn, stop in b.forever():
+        seen.set(value := b.effect(I64, f"load atomic i64, {watched} acquire, align 8"))
+        stop(ready(value))
+        if machine.triple.startswith("x86"):
+            b.do(b.invocation("llvm.x86.sse2.pause", VOID))
+        with b.when(turn > _SPINS):
+            b.effect(I32, b.invocation("sched_yield", I32))
+        with b.when(turn > _YIELDS):
+            b.effect(I32, b.invocation("usleep", I32, b.constant(I32, _NAP_MICROSECONDS)))
+    return seen.get()
+
+
+def write_team(module: Module, machine: Machine, step_count: int) -> None:
+    """Writes `walk(job, members)` and `member(job)`, which each thread of a region runs."""
+    _write_drain(module)
+    _write_walk(module.function("walk", VOID, PTR, I64), machine, step_count)
+    b = module.function("member", VOID, PTR)
+    (job,) = b.parameters
+    member, threads = _take(word(job, Job.ARRIVED), 1), b.load(I64, word(job, Job.THREADS))
+    with b.when(member.equals(0)):
+        b.call(b.symbol("walk"), VOID, job, threads)
+        hand_out(job, _DISMISSED)
+        b.leave()
+    latest = b.variable(I64, 0)
+    for _, stop in b.forever():
+        seen = latest.get()
+        ticket = _wait(machine, _ticket(job, member), lambda x: (x >> _CLAIM_BITS).differs(seen))  # noqa: B023
+        stop(ticket < 0)
+        latest.set(ticket >> _CLAIM_BITS)
+        for k in b.loop(0, b.intrinsic("smin", threads, 1 + _NEIGHBOURS_HELPED)):
+            b.call(b.symbol("drain"), VOID, job, b.binary("urem", member + k, threads), member)
+    b.finish()
+
+
+def _write_drain(module: Module) -> None:
+    """`drain(job, owner, member)` claims tasks from the owner's share until none is left."""
+    b = module.function("drain", VOID, PTR, I64, I64)
+    job, owner, member = b.parameters
+    threads = b.load(I64, word(job, Job.THREADS))
+    for _, stop in b.forever():
+        ticket = _take(_ticket(job, owner), 1)
+        stop(ticket < 1 << _CLAIM_BITS)
+        step = Step(job, (ticket >> _CLAIM_BITS) - 1)
+        tasks, claim = step.planned(Plan.TASKS), step.planned(Plan.CLAIM)
+        start, end = (b.binary("udiv", tasks * (owner + k) + threads - 1, threads) for k in (0, 1))
+        first = start + (ticket & (1 << _CLAIM_BITS) - 1) * claim
+        stop(first >= end)
+        step.run(first, last := b.intrinsic("smin", first + claim, end), member)
+        _take(word(job, Job.FINISHED), last - first)
+    b.finish()
+
+
+def _write_walk(b: Builder, machine: Machine, step_count: int) -> None:
+    """Goes on from the job's step, and leaves it at the end or at the first that it cannot take:
+    an extern call, a check that fails, or a kernel to share while there is only one member."""
+    job, members = b.parameters
+    frame, observer = (b.load(PTR, word(job, k)) for k in (Job.FRAME, Job.OBSERVER))
+    for number in b.loop(b.load(I64, word(job, Job.STEP)), step_count):
+        b.store(number, word(job, Job.STEP))
+        step = Step(job, number)
+        with b.when(observer.cast("ptrtoint", I64).differs(0)):
+            b.call(observer, VOID, number)
+        with b.when(step.kind.equals(EXTERN)):
+            b.leave()
+        with b.when(step.kind.equals(CHECK)):
+            flag = b.load(PTR, word(frame, b.load(I32, step.slots).cast("zext", I64)))
+            with b.when(b.load(I8, flag).equals(0)):
+                b.leave()
+        with b.when(step.kind >= 0):
+            tasks = step.planned(Plan.TASKS)
+            shared = (step.planned(Plan.THREADS) > 1) & (tasks > 1)
+            with b.when(~shared & (tasks > 0)):
+                step.run(0, tasks, 0)
+            with b.when(shared & members.equals(1)):
+                b.leave()
+            with b.when(shared):
+                b.store(b.constant(I64, 0), finished := word(job, Job.FINISHED))
+                hand_out(job, (number + 1) << _CLAIM_BITS)
+                for owner in b.loop(0, members):
+                    b.call(b.symbol("drain"), VOID, job, owner, b.constant(I64, 0))
+                _wait(machine, finished, tasks.equals)
+    b.store(b.constant(I64, step_count), word(job, Job.STEP))
+    b.finish()
