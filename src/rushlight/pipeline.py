@@ -36,9 +36,10 @@ def compile_graph(graph: Graph, layout: Layout, target: str, dump: Dump) -> Runn
     if target not in ("cpu", "reference"):
         raise UnsupportedError(f"the {target!r} target is not available")
     if any(map(is_barrier, graph.walk())):
-        graph = expand(simplify(verify(graph)), lambda node: not isinstance(node.op, Call))
         return compile_in_stages(
-            graph, layout, functools.partial(compile_graph, target=target, dump=dump)
+            _without_calls(graph),
+            layout,
+            functools.partial(compile_graph, target=target, dump=dump),
         )
     if target == "reference":
         return ReferenceProgram(_simplified(graph, dump), layout)
@@ -49,6 +50,10 @@ def compile_graph(graph: Graph, layout: Layout, target: str, dump: Dump) -> Runn
     code, interface = _for_cpu(_simplified(graph, dump), layout, machine, dump)
     cache.write(key, objects.pack(code, interface))
     return NativeProgram(code, interface)
+
+
+def _without_calls(graph: Graph) -> Graph:
+    return expand(simplify(verify(graph)), lambda node: not isinstance(node.op, Call))
 
 
 def _simplified(graph: Graph, dump: Dump) -> Graph:
@@ -78,7 +83,7 @@ class FrozenCode:
     _types: tuple[TensorType, ...]
 
     def prepare(self, frozen_addresses: Sequence[int], thread_count: int) -> list[Array]:
-        arrays = [aligned(type) for type in self._types]
+        arrays = aligned(self._types)
         self._once.run([], [*frozen_addresses, *(x.ctypes.data for x in arrays)], thread_count)
         return arrays
 
@@ -87,8 +92,8 @@ def compile_frozen(
     graph: Graph, layout: Layout, frozen: Sequence[int], target: str, dump: Dump
 ) -> FrozenCode:
     """`frozen` are the positions, in order, of the inputs that never change."""
-    graph = expand(simplify(verify(graph)), lambda node: not isinstance(node.op, Call))
-    parts = freeze(graph, frozen)
+    graph = _without_calls(graph)
+    parts = freeze(graph, frozen, host().panel_width if target == "cpu" else None)
     types = tuple(value.type for value in parts.once.outputs)
     dense = tuple(dense_strides(type.shape) for type in types)
     once = Layout(tuple(layout.input_strides[k] for k in frozen), dense)

@@ -135,6 +135,10 @@ class Search(Expression):
         return (self.row,)
 
 
+def unconverted(node: Expression) -> Expression:
+    return node.arguments[0] if isinstance(node, Apply) and node.function == "convert" else node
+
+
 def undecided(margins: Iterable[Size]) -> Shape | None:
     """The margins that may be negative; None if one of them is sure to be."""
     open_margins = tuple(dict.fromkeys(m for m in margins if not sizes.known_le(0, m)))

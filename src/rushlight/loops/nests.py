@@ -115,22 +115,23 @@ class ScatteredWrite(Computation):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Contraction(Nest):
-    """The sum over `inner` of `strided * other`: a matrix product or a convolution.
+    """The sum over `inner` of `left * right`: a matrix product or a convolution.
 
-    `strided` does not depend on `columns`, and moves by a fixed stride along `row` and along the
-    flattened `inner`. `other` is any expression that does not depend on `row`. The rest of `axes`
-    are batch axes.
+    `left` does not depend on `columns`, nor `right` on `row`. The rest of `axes` are batch axes.
     """
 
     row: Axis
     columns: Axes
     inner: Axes
-    strided: Load
-    other: Expression
+    left: Expression
+    right: Expression
+    rows_stay: bool
+    """Which operand stays in cache while the other streams past. If the rows stay, there is one
+    axis of columns. If not, `left` is in memory, with fixed strides along `row` and `inner`."""
 
     @property
     def expressions(self) -> tuple[Expression, ...]:
-        return self.strided, self.other
+        return self.left, self.right
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -67,8 +67,9 @@ def _nest_text(nest: n.Nest, name: Namer) -> str:
             body = f"scatter_{nest.combiner or 'set'}({show(nest.value)}) where {where}"
         case n.Contraction():
             body = (
-                f"contract({show(nest.strided)}, {show(nest.other)}) over {_loops(nest.inner)}"
+                f"contract({show(nest.left)}, {show(nest.right)}) over {_loops(nest.inner)}"
                 f" with row {nest.row}, columns {', '.join(map(str, nest.columns))}"
+                f"; the {'rows' if nest.rows_stay else 'columns'} stay"
             )
         case n.AttentionNest():
             operands = ", ".join(map(show, nest.expressions))

@@ -72,8 +72,8 @@ def _exchanged(kernel: Kernel, old: Axes, new: Axes, mapping: dict[Axis, Size]) 
             columns=swap(anchor.columns),
             inner=swap(anchor.inner),
             write=change.load(anchor.write),
-            strided=change.load(anchor.strided),
-            other=change(anchor.other),
+            left=change(anchor.left),
+            right=change(anchor.right),
         )
         nests.insert(0, moved)
     return replace(kernel, rows=swap(kernel.rows), columns=swap(kernel.columns), nests=tuple(nests))
@@ -106,7 +106,9 @@ def _split(kernel: Kernel) -> Kernel:
 def _merged(kernel: Kernel) -> Kernel:
     """Join neighbouring axes that everything walks as one."""
     anchor = kernel.anchor
-    runs = (anchor.columns,) if isinstance(anchor, Contraction) else (kernel.rows, kernel.columns)
+    runs: Sequence[Axes] = kernel.rows, kernel.columns
+    if isinstance(anchor, Contraction):
+        runs = [anchor.inner if anchor.rows_stay else anchor.columns]
     found = _all_sizes(kernel.nests)
     for run in runs:
         for outer, inner in itertools.pairwise(run):
@@ -184,6 +186,8 @@ def _choose(kernel: Kernel) -> Tiling:
         case None:
             tiling = best_tiling(loads, [written_by(nest) for nest in stored], kernel.rows, ())
             return tiling
+        case Contraction(row=Axis(extent=1), columns=columns):
+            return Tiling(columns[-1])
         case Contraction(row=row, columns=columns):
             first, second = row, columns[-1]
         case attention:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from rushlight.ir import ops
 from rushlight.ir import primitives as p
 from rushlight.ir.binding import inline
 from rushlight.ir.graph import Graph, Node, Value, apply, make_node, reachable, sizes_within
 from rushlight.ir.pointwise import FUNCTIONS, Convert, Map
+from rushlight.passes.panels import Arranger, PanelWidth
 from rushlight.passes.rewrite import rewrite
 
 _SMALL = 1 << 18
@@ -43,7 +43,7 @@ def _stays(node: Node, origins: dict[Value, int]) -> bool:
     return grows and not isinstance(node.op, p.Broadcast)
 
 
-def freeze(graph: Graph, frozen: Collection[int]) -> Frozen:
+def freeze(graph: Graph, frozen: Collection[int], panel_width: PanelWidth | None) -> Frozen:
     """`frozen` are the positions of the inputs that never change."""
     weights = [graph.inputs[k] for k in sorted(frozen)]
     origins = {value: _count([value]) for value in weights}
@@ -60,14 +60,12 @@ def freeze(graph: Graph, frozen: Collection[int]) -> Frozen:
             return x
         if x.node and isinstance(x.op, p.Broadcast | p.Reshape):
             return apply(x.node.op, stand_in(x.operands[0]))
+        return stored(x)
+
+    def stored(x: Value) -> Value:
         return prepared.setdefault(x, Value(x.type))
 
-    def along_the_sum(right: Value) -> Value:
-        """A product reads a weight fastest if the axis it sums over is innermost."""
-        if right.node is None and right in origins and right.rank == 2:
-            turned = ops.swap_axes(right, 0, 1)
-            return ops.swap_axes(prepared.setdefault(turned, Value(turned.type)), 0, 1)
-        return right
+    arranger = panel_width and Arranger(panel_width, origins.__contains__, stored)
 
     def rule(node: Node) -> Sequence[Value | Node] | None:
         constant = all(x in origins for x in node.operands) and not node.op.has_effect
@@ -82,9 +80,7 @@ def freeze(graph: Graph, frozen: Collection[int]) -> Frozen:
             if (works and not isinstance(node.op, views)) or computed.intersection(node.operands):
                 computed.update(node.results)
             return None
-        operands = [*map(stand_in, node.operands)]
-        if isinstance(node.op, p.Matmul):
-            operands[1] = along_the_sum(operands[1])
+        operands = [*map(stand_in, arranger.operands(node) if arranger else node.operands)]
         if operands == list(node.operands):
             return None
         changed = make_node(node.op, *operands)

@@ -1,5 +1,8 @@
 """Memory for a call's intermediate buffers. It is reused, since fresh pages are slow to touch."""
 
+import itertools
+from collections.abc import Sequence
+
 import numpy as np
 
 from rushlight.ir.sizes import evaluate
@@ -37,8 +40,13 @@ def borrow() -> Arena:
 give_back = _idle.append
 
 
-def aligned(type: TensorType) -> Array:
-    """New memory for a tensor of fixed size, which starts on a cache line."""
-    size = evaluate(type.count, {}) * type.dtype.bytes
-    memory = np.empty(size + 64, np.uint8)
-    return memory[-memory.ctypes.data % 64 :][:size]
+def aligned(types: Sequence[TensorType]) -> list[Array]:
+    """New memory for tensors of fixed sizes, each on a cache line.
+
+    It is one block, for which NumPy asks for huge pages: streaming weights then misses no TLB.
+    """
+    lengths = [evaluate(type.count, {}) * type.dtype.bytes for type in types]
+    starts = [0, *itertools.accumulate(length + -length % 64 for length in lengths)]
+    memory = np.empty(starts[-1] + 64, np.uint8)
+    memory = memory[-memory.ctypes.data % 64 :]
+    return [memory[start : start + n] for start, n in zip(starts, lengths, strict=False)]

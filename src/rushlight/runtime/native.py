@@ -86,7 +86,9 @@ class NativeProgram:
         self._raised = threading.local()
         self._callback = _CallExtern(functools.partial(_call_extern, interface, self._raised))
 
-    def step_seconds(self, sizes: Sequence[int], addresses: Sequence[int], thread_count: int) -> list[float]:
+    def step_seconds(
+        self, sizes: Sequence[int], addresses: Sequence[int], thread_count: int
+    ) -> list[float]:
         """Runs it once, and says how long each step took."""
         starts: dict[int, float] = {}
 
@@ -97,7 +99,13 @@ class NativeProgram:
         times = [*starts.values(), time.perf_counter()]
         return [end - start for start, end in itertools.pairwise(times)]
 
-    def run(self, sizes: Sequence[int], addresses: Sequence[int], thread_count: int, observer: Any = None) -> None:
+    def run(
+        self,
+        sizes: Sequence[int],
+        addresses: Sequence[int],
+        thread_count: int,
+        observer: Any = None,
+    ) -> None:
         parallel, thread_count = threads.team(thread_count)
         frame = array.array("q", [*sizes, thread_count, *addresses, *self._tail])
         start, memory = frame.buffer_info()[0], arena.borrow()

@@ -56,7 +56,7 @@ class _Block:
 
     @property
     def matrix(self) -> Matrix:
-        return Matrix(self.evaluate.regions[self.buffer].base, self.stride)
+        return Matrix(self.evaluate.regions[self.buffer].base, self.buffer.dtype, self.stride)
 
 
 def attention_kernel(
@@ -67,7 +67,7 @@ def attention_kernel(
     all_queries = Span.whole(nest.query_axis)
     work = count([*batch, nest.query_axis, nest.key_axis]) * (nest.depth_axis.extent + 16)
     grid = (*extents(batch), all_queries.blocks(attention.queries))
-    for *head, block in tasks.over(grid, work, even=nest.causal):
+    for *head, block in tasks.over(grid, work):
         point = Point(dict(zip(batch, head, strict=True)))
         attention.run(kernel, point, all_queries.block(evaluate.indices, block, attention.queries))
 
@@ -76,15 +76,16 @@ class _Attention:
     def __init__(self, evaluate: Evaluator, nest: AttentionNest) -> None:
         self.evaluate, self.nest, self.dtype = evaluate, nest, nest.write.dtype
         self.indices, self.builder = evaluate.indices, evaluate.builder
-        (height, width), self.lanes = evaluate.machine.tile, evaluate.machine.lanes(self.dtype)
+        self.lanes = evaluate.machine.lanes(self.dtype)
+        self.tile = height, width = evaluate.machine.tile_for(nest.query_axis.extent, self.dtype)
         self.panel = width * self.lanes
-        self.queries = max(_QUERY_BLOCK, self.panel)
+        self.queries = -(-_QUERY_BLOCK // self.panel) * self.panel
 
         def block(rows: Size) -> _Block:
             return _Block(evaluate, evaluate.scratch(self.dtype, rows * self.queries), self.queries)
 
         self.packed = Packed.allocate(
-            evaluate, self.dtype, (nest.depth_axis.extent,), self.queries, True
+            evaluate, self.dtype, self.tile, (nest.depth_axis.extent,), self.queries, True
         )
         self.scores = block(_KEY_BLOCK + height)
         self.mixed = block(nest.value_axis.extent + height)
@@ -99,7 +100,7 @@ class _Attention:
         evaluate, nest, indices = self.evaluate, self.nest, self.indices
         depth, values = Span.whole(nest.depth_axis), Span.whole(nest.value_axis)
         packed = self.packed.fill(evaluate, nest.query, point, [depth], [queries])
-        weights = Panels(self.scores.matrix.start, self.queries, self.panel)
+        weights = Panels(self.scores.matrix, self.panel)
         number = self.builder.constant(arithmetic.register_type(self.dtype), 0.0)
         for column, at in self._columns(queries):
             self.peaks.set(0, column, number - math.inf, at)
@@ -118,12 +119,13 @@ class _Attention:
             corner = point.moved({span.axis: span.start for span in (keys, depth, values)})
             key = Matrix(
                 evaluate.pointer(nest.key, corner),
+                nest.key.dtype,
                 _stride(nest.key, keys.axis),
                 _stride(nest.key, depth.axis),
             )
             multiply(
                 evaluate,
-                nest.key.dtype,
+                self.tile,
                 key,
                 packed,
                 self.scores.matrix,
@@ -134,12 +136,13 @@ class _Attention:
             self._softmax(point, queries, keys)
             value = Matrix(
                 evaluate.pointer(nest.value, corner),
+                nest.value.dtype,
                 _stride(nest.value, values.axis),
                 _stride(nest.value, keys.axis),
             )
             multiply(
                 evaluate,
-                nest.value.dtype,
+                self.tile,
                 value,
                 weights,
                 self.mixed.matrix,

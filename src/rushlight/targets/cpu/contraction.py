@@ -1,8 +1,7 @@
-"""Matmul and convolution kernels.
+"""Matmul and convolution kernels that keep a block of columns in L2 while the rows stream past.
 
-A task takes a block of columns and a range of rows. For each slice of the depth it packs those
-columns, which then stay in L2 while the strided operand streams past them. Each group of rows goes
-through the epilogue as soon as it is complete, while it is still in L1.
+The rows are a weight's, read where they lie. A task packs its columns, a slice of the depth at a
+time. Each group of rows goes through the epilogue as soon as it is complete, while still in L1.
 """
 
 from __future__ import annotations
@@ -13,11 +12,11 @@ from dataclasses import dataclass, replace
 from rushlight.ir import sizes
 from rushlight.ir.sizes import Size
 from rushlight.loops.builder import run_stride
-from rushlight.loops.expressions import Expression
+from rushlight.loops.expressions import Expression, Load, unconverted
 from rushlight.loops.nests import Axes, Contraction, Elementwise, Kernel, count, extents
 from rushlight.targets.cpu.evaluator import Evaluator, Point
 from rushlight.targets.cpu.fused import run_elementwise
-from rushlight.targets.cpu.machine import Machine
+from rushlight.targets.cpu.machine import Machine, Tile
 from rushlight.targets.cpu.packing import Packed, padded_stride, place_within
 from rushlight.targets.cpu.product import Matrix, multiply
 from rushlight.targets.cpu.sweep import Span, sweep
@@ -45,6 +44,7 @@ def run_epilogue(
 
 @dataclass(frozen=True)
 class _Blocking:
+    tile: Tile
     batch: Axes
     columns: Axes
     """One axis, or two whose rows are short: then a block is some whole rows of an image."""
@@ -59,10 +59,11 @@ class _Blocking:
     @staticmethod
     def choose(nest: Contraction, machine: Machine, threads: Size) -> _Blocking:
         dtype = nest.write.dtype
-        panel = machine.lanes(dtype) * machine.tile[1]
         long_rows = sizes.hint(nest.columns[-1].extent) > _MOST_COLUMNS
         first, *rest = columns = nest.columns[-1:] if long_rows else nest.columns[-2:]
         batch = tuple(axis for axis in nest.axes if axis is not nest.row and axis not in columns)
+        tile = machine.tile_for(count(columns), dtype)
+        panel = machine.lanes(dtype) * tile.width
         unit = 1 if rest else panel
         units = sizes.ceil_divide(first.extent, unit)
         most_units = sizes.maximum(_MOST_COLUMNS // sizes.maximum(count(rest) * unit, 1), 1)
@@ -87,7 +88,7 @@ class _Blocking:
             step = -(-whole // -(-whole // step))  # Slices of even length.
         if len(nest.inner) == 1:
             step = -(-step // 16) * 16
-        return _Blocking(batch, columns, unit, column_blocks, most_columns, row_blocks, step)
+        return _Blocking(tile, batch, columns, unit, column_blocks, most_columns, row_blocks, step)
 
 
 def contraction_kernel(
@@ -102,45 +103,44 @@ def contraction_kernel(
     per_step = count(nest.inner[1:])
     slices = sizes.maximum(depth.blocks(plan.depth_step), 1)
     packed = Packed.allocate(
-        evaluate, dtype, (plan.depth_step, per_step), plan.most_columns, len(plan.columns) == 1
+        evaluate,
+        dtype,
+        plan.tile,
+        (plan.depth_step, per_step),
+        plan.most_columns,
+        len(plan.columns) == 1,
     )
     stride = padded_stride(sizes.round_up(plan.most_columns, machine.lanes(dtype)), dtype)
     kept_rows = (
         _ROW_GROUP if slices == 1 else sizes.minimum(nest.row.extent, _MOST_ROWS) + 2 * _ROW_UNIT
     )
     sums = evaluate.scratch(dtype, kept_rows * stride)
-    row_stride, depth_stride = (run_stride(nest.strided, run) for run in ((nest.row,), nest.inner))
+    strided = unconverted(nest.left)
+    assert isinstance(strided, Load)
+    row_stride, depth_stride = (run_stride(strided, run) for run in ((nest.row,), nest.inner))
     assert row_stride is not None and depth_stride is not None
     panels = -(-min(sizes.hint(plan.most_columns), sizes.hint(count(plan.columns))) // packed.panel)
 
-    def share(span: Span, k: Size, blocks: Size, unit: int) -> Span:
-        units = span.blocks(unit)
-        return span.part(indices, k * units // blocks, (k + 1) * units // blocks, unit)
-
     grid = (*extents(plan.batch), plan.column_blocks, plan.row_blocks)
-    for *image, column_block, row_block in tasks.over(grid, work, even=True):
+    for *image, column_block, row_block in tasks.over(grid, work):
         point = Point(dict(zip(plan.batch, image, strict=True)))
-        rows = share(Span.whole(nest.row), row_block, plan.row_blocks, _ROW_UNIT)
+        rows = Span.whole(nest.row).share(indices, row_block, plan.row_blocks, _ROW_UNIT)
         first, *rest = map(Span.whole, plan.columns)
-        columns = [share(first, column_block, plan.column_blocks, plan.column_unit), *rest]
+        columns = [first.share(indices, column_block, plan.column_blocks, plan.column_unit), *rest]
         for k in indices.loop(slices):
-            part = (
-                depth.block(indices, k, plan.depth_step)
-                if sizes.known_le(1, depth.count)
-                else depth.part(indices, k, k + 1, plan.depth_step)
-            )
-            right = packed.fill(evaluate, nest.other, point, [part, *taps], columns)
+            part = depth.slice(indices, k, plan.depth_step)
+            right = packed.fill(evaluate, nest.right, point, [part, *taps], columns)
             for group in rows.in_blocks(indices, _ROW_GROUP):
                 top = group.start if slices == 1 else rows.start
                 cell = sums.at([(nest.row - top) * stride + place_within(columns)])
                 corner = point.moved(
                     {span.axis: span.start for span in (group, part, *taps, *columns)}
                 )
-                left = Matrix(evaluate.pointer(nest.strided, corner), row_stride, depth_stride)
-                result = Matrix(evaluate.pointer(cell, corner), stride)
-                shape = group.count, part.count * per_step, sizes.product(s.count for s in columns)
-                multiply(
-                    evaluate, nest.strided.dtype, left, right, result, shape, k, max(panels, 1)
+                left = Matrix(
+                    evaluate.pointer(strided, corner), strided.dtype, row_stride, depth_stride
                 )
+                result = Matrix(evaluate.pointer(cell, corner), dtype, stride)
+                shape = group.count, part.count * per_step, sizes.product(s.count for s in columns)
+                multiply(evaluate, plan.tile, left, right, result, shape, k, max(panels, 1))
                 for _ in indices.when_positive(k + 2 - slices):
                     run_epilogue(evaluate, kernel, cell, point, [group, *columns])

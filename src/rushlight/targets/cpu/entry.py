@@ -16,9 +16,20 @@ from rushlight.runtime.native import ENTRY, HostCall, Interface, Operand
 from rushlight.targets.cpu.evaluator import CACHE_LINE
 from rushlight.targets.cpu.indices import THREADS
 from rushlight.targets.cpu.kernels import KernelFunction, Kernels, frame_reader
-from rushlight.targets.cpu.llvm import I8, I32, I64, PTR, VOID, Builder, Module, Register
+from rushlight.targets.cpu.llvm import I8, I32, I64, PTR, VOID, Module
 from rushlight.targets.cpu.machine import Machine
-from rushlight.targets.cpu.team import CHECK, EXTERN, TICKET_BYTES, Job, Plan, Step, hand_out, word, write_team
+from rushlight.targets.cpu.team import (
+    CHECK,
+    EXTERN,
+    TICKET_BYTES,
+    Job,
+    Plan,
+    Step,
+    hand_out,
+    this_thread,
+    word,
+    write_team,
+)
 
 
 def generate(program: LoopProgram, machine: Machine) -> tuple[Module, Interface]:
@@ -84,6 +95,7 @@ def _write_entry(
         Job.MEMORY_BYTES: each,
         Job.THREADS: value(THREADS),
         Job.OBSERVER: observer,
+        Job.CALLER: this_thread(b),
         Job.STEP: zero,
     }.items():
         b.store(content, word(job, field))

@@ -83,7 +83,7 @@ def fused_kernel(evaluate: Evaluator, kernel: Kernel, tasks: Tasks) -> None:
     outer = rows[: max(cut, 0)]
     body = _Body(evaluate, kernel, width)
     grid = (*extents(outer), spans[0].blocks(size) if spans else 1)
-    for *at, block in tasks.over(grid, work=count(rows) * per_row, even=False):
+    for *at, block in tasks.over(grid, work=count(rows) * per_row):
         point = Point(dict(zip(outer, at, strict=True)))
         body.emit(
             point, [span.block(evaluate.indices, block, size) for span in spans[:1]] + spans[1:]

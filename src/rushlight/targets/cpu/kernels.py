@@ -16,8 +16,10 @@ from rushlight.targets.cpu.fused import fused_kernel
 from rushlight.targets.cpu.indices import Indices
 from rushlight.targets.cpu.llvm import I32, I64, PTR, VOID, Module, Register
 from rushlight.targets.cpu.machine import Machine
+from rushlight.targets.cpu.panels import panel_kernel
 from rushlight.targets.cpu.sorting import sorting_kernel
 from rushlight.targets.cpu.tasks import Tasks
+from rushlight.targets.cpu.team import memo_before
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +65,10 @@ class Kernels:
         b = self._module.function(name, VOID, PTR, PTR, I64, I64, PTR)
         frame, slots, first, last, scratch = b.parameters
         indices = frame_reader(frame, self._symbols)
-        evaluate, tasks = Evaluator(self._machine, indices, scratch), Tasks(indices, first, last)
+        evaluate, tasks = (
+            Evaluator(self._machine, indices, scratch),
+            Tasks(indices, first, last, memo_before(scratch)),
+        )
         evaluate.produced = frozenset(kernel.written)
         for k, buffer in enumerate(buffers_of(kernel)):
             slot = b.load(I32, b.offset(slots, I32, k)).cast("zext", I64)
@@ -71,6 +76,8 @@ class Kernels:
                 buffer, b.load(PTR, b.offset(frame, I64, slot)), buffer not in evaluate.produced
             )
         match kernel.nests[0]:
+            case Contraction(rows_stay=True) as nest:
+                panel_kernel(evaluate, kernel, nest, tasks)
             case Contraction() as nest:
                 contraction_kernel(evaluate, kernel, nest, tasks)
             case AttentionNest() as nest:

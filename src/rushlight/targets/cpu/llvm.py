@@ -261,6 +261,8 @@ class Builder:
         a, b = self._matched(left, right)
         if (instruction, b.constant) in (("add", 0), ("sub", 0), ("mul", 1)):
             return a
+        if instruction == "mul" and a.constant is not None and b.constant is not None:
+            return self.constant(a.type, a.constant * b.constant)
         return self.pure(a.type, f"{instruction} {a}, {b.text}", a, b)
 
     def compare(self, predicate: str, left: Operand, right: Operand) -> Register:
@@ -357,8 +359,8 @@ class Builder:
     def store(self, value: Register, pointer: Register) -> None:
         self.do(f"store {value}, {pointer}, align 1")
 
-    def prefetch(self, pointer: Register) -> None:
-        read, keep, data = (self.constant(I32, flag) for flag in (0, 3, 1))
+    def prefetch(self, pointer: Register, level: int = 1) -> None:
+        read, keep, data = (self.constant(I32, flag) for flag in (0, 4 - level, 1))
         self.do(self.invocation("llvm.prefetch.p0", VOID, pointer, read, keep, data))
 
     def allocate(self, type: Type, count: int = 1) -> Register:

@@ -5,10 +5,23 @@ from __future__ import annotations
 import functools
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
+from rushlight.ir import sizes
+from rushlight.ir.sizes import Size
 from rushlight.ir.types import DType
+
+_MOST_TILE_ROWS = 8
+"""Each needs a register for its address."""
+
+
+class Tile(NamedTuple):
+    """The rows, and the vectors in each, that a matrix product keeps in registers."""
+
+    height: int
+    width: int
 
 
 @dataclass(frozen=True)
@@ -27,9 +40,28 @@ class Machine:
         return self.vector_bytes // dtype.bytes
 
     @property
-    def tile(self) -> tuple[int, int]:
-        """The rows, and the vectors in each, that a matrix product keeps in registers."""
-        return 6, self.registers // 8
+    def tile_widths(self) -> tuple[int, ...]:
+        """From the one that multiplies fastest."""
+        return (3, 4, 2, 1) if self.registers >= 32 else (2, 1)
+
+    def tile_of_width(self, width: int) -> Tile:
+        """Beside the sums there is room for a row of one operand and an element of the other."""
+        return Tile(min((self.registers - 1 - width) // width, _MOST_TILE_ROWS), width)
+
+    def tile_for(self, columns: Size, dtype: DType, parts: int = 1) -> Tile:
+        """The tile that wastes least on these columns, if they are shared out in some `parts`."""
+
+        def cost(width: int) -> float:
+            unit, loads = width * self.lanes(dtype) * parts, 1 / width
+            return sizes.hint(sizes.round_up(columns, unit)) * (1 + max(loads - 1 / 3, 0) / 2)
+
+        widths = self.tile_widths if isinstance(columns, int) else self.tile_widths[:1]
+        return self.tile_of_width(min(widths, key=cost))
+
+    def panel_width(self, columns: int, dtype: DType) -> int:
+        return self.tile_for(columns, dtype.compute, 2 if columns > 128 else 1).width * self.lanes(
+            dtype.compute
+        )
 
 
 def _l2_bytes() -> int:

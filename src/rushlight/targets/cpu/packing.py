@@ -15,7 +15,8 @@ from rushlight.loops.tile import lies_across
 from rushlight.targets.cpu.access import Lanes
 from rushlight.targets.cpu.evaluator import CACHE_LINE, Evaluator, Point
 from rushlight.targets.cpu.indices import lane_axis
-from rushlight.targets.cpu.product import Panels
+from rushlight.targets.cpu.machine import Tile
+from rushlight.targets.cpu.product import Matrix, Panels
 from rushlight.targets.cpu.sweep import Span, steps, sweep, turned_tile
 
 _UNROLLED_TAPS, _UNROLLED_VECTORS = 3, 8
@@ -44,11 +45,11 @@ class Packed:
 
     @staticmethod
     def allocate(
-        evaluate: Evaluator, dtype: DType, depth: Shape, columns: Size, in_panels: bool
+        evaluate: Evaluator, dtype: DType, tile: Tile, depth: Shape, columns: Size, in_panels: bool
     ) -> Packed:
         """Whole panels lie together if `in_panels`; otherwise whole rows do."""
         lanes = evaluate.machine.lanes(dtype)
-        panel = lanes * evaluate.machine.tile[1]
+        panel = lanes * tile.width
         rows = sizes.product([sizes.round_up(depth[0], lanes), *depth[1:]])  # Whole turned tiles.
         if in_panels:
             # The extra row keeps the panels from all starting in one cache set.
@@ -107,4 +108,4 @@ class Packed:
                 region.store(
                     self._offset(at.at(row), at.at(column)), evaluate(node, at), every_lane
                 )
-        return Panels(region.base, self.row_stride, self.panel_stride)
+        return Panels(Matrix(region.base, node.dtype, self.row_stride), self.panel_stride)

@@ -22,7 +22,7 @@ def sorting_kernel(evaluate: Evaluator, nest: Sorting, tasks: Tasks) -> None:
     room = along.extent + 1
     lists = [evaluate.scratch(DType.i64, 2 * room) for _ in range(2)]
     first, second = (evaluate.regions[buffer].base for buffer in lists)
-    for row in tasks.over(extents(nest.axes), count(nest.axes) * room * _WORK_PER_KEY, even=False):
+    for row in tasks.over(extents(nest.axes), count(nest.axes) * room * _WORK_PER_KEY):
         point = Point(dict(zip(nest.axes, row, strict=True)))
         for at in vectors(indices, point, Span.whole(along), evaluate.machine.lanes()):
             evaluate.store(lists[0].at([along]), evaluate(nest.value, at), at)

@@ -54,6 +54,17 @@ class Span:
             return Span(self.axis, self.start + k * size, size)
         return self.part(indices, k, k + 1, size)
 
+    def slice(self, indices: Indices, k: Size, size: int) -> Span:
+        """Like `block`, of a span that has one block even if it is empty."""
+        if sizes.known_le(1, self.count):
+            return self.block(indices, k, size)
+        return self.part(indices, k, k + 1, size)
+
+    def share(self, indices: Indices, k: Size, shares: Size, unit: int) -> Span:
+        """One of some parts that are as even as whole units allow."""
+        units = self.blocks(unit)
+        return self.part(indices, k * units // shares, (k + 1) * units // shares, unit)
+
     def in_blocks(self, indices: Indices, size: int) -> Iterator[Span]:
         for k in indices.loop(self.blocks(size)):
             yield self.block(indices, k, size)

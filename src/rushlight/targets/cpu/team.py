@@ -1,6 +1,6 @@
 """How threads share a graph's kernels, within one parallel region.
 
-The first thread to arrive leads: it walks the steps, and runs the small ones alone. For a large
+The calling thread leads: it walks the steps, and runs the small ones alone. For a large
 one it hands every member a ticket. Each member has a fixed share of the tasks, so that it finds in
 its own cache what it wrote in the step before, and takes from others' shares when it is done. A
 step ends when its tasks have, so a member that is late or asleep holds nobody up.
@@ -18,7 +18,8 @@ from rushlight.targets.cpu.machine import Machine
 CHECK, EXTERN = -1, -2
 """The kinds of step that are not the number of a kernel."""
 TICKET_BYTES = 128
-"""A member's own memory starts with its ticket, on cache lines that nothing else uses."""
+"""A member's own memory starts with its ticket, on a cache line that nothing else uses. Its scratch
+follows, and the word before that is its memo: see `Tasks.unless_held`."""
 _CLAIM_BITS = 40
 """A ticket holds a step's number, plus one, above a count of the claims made on that share."""
 _DISMISSED = -1 << 62
@@ -32,7 +33,7 @@ Plan = IntEnum("Plan", "FUNCTION TASKS THREADS CLAIM WORDS", start=0)
 class Job(IntEnum):
     """The words that the members share. Those that change have cache lines of their own."""
 
-    FRAME, PLANS, MEMORY, MEMORY_BYTES, THREADS, OBSERVER = range(6)
+    FRAME, PLANS, MEMORY, MEMORY_BYTES, THREADS, OBSERVER, CALLER = range(7)
     STEP, ARRIVED = 16, 17
     FINISHED = 32
     WORDS = 48
@@ -81,6 +82,19 @@ def _ticket(job: Register, member: Operand) -> Register:
     return b.offset(b.load(PTR, word(job, Job.MEMORY)), I8, each * member)
 
 
+def this_thread(b: Builder) -> Register:
+    return b.effect(I64, b.invocation("pthread_self", I64))
+
+
+def memo_before(scratch: Register) -> Register:
+    return word(scratch, -1)
+
+
+def _forget(job: Register, member: Operand) -> None:
+    b = job.builder
+    b.store(b.constant(I64, -1), memo_before(b.offset(_ticket(job, member), I8, TICKET_BYTES)))
+
+
 def _take(counter: Register, amount: Operand) -> Register:
     b = counter.builder
     return b.effect(I64, f"atomicrmw add {counter}, {b.coerce(amount, I64)} acq_rel")
@@ -114,12 +128,12 @@ def write_team(module: Module, machine: Machine, step_count: int) -> None:
     _write_walk(module.function("walk", VOID, PTR, I64), machine, step_count)
     b = module.function("member", VOID, PTR)
     (job,) = b.parameters
-    member, threads = _take(word(job, Job.ARRIVED), 1), b.load(I64, word(job, Job.THREADS))
-    with b.when(member.equals(0)):
+    threads = b.load(I64, word(job, Job.THREADS))
+    with b.when(this_thread(b).equals(b.load(I64, word(job, Job.CALLER)))):
         b.call(b.symbol("walk"), VOID, job, threads)
         hand_out(job, _DISMISSED)
         b.leave()
-    latest = b.variable(I64, 0)
+    member, latest = _take(word(job, Job.ARRIVED), 1) + 1, b.variable(I64, 0)
     for _, stop in b.forever():
         seen = latest.get()
         ticket = _wait(machine, _ticket(job, member), lambda x: (x >> _CLAIM_BITS).differs(seen))  # noqa: B023
@@ -135,6 +149,8 @@ def _write_drain(module: Module) -> None:
     b = module.function("drain", VOID, PTR, I64, I64)
     job, owner, member = b.parameters
     threads = b.load(I64, word(job, Job.THREADS))
+    done = b.variable(I64, 0)
+    _forget(job, member)
     for _, stop in b.forever():
         ticket = _take(_ticket(job, owner), 1)
         stop(ticket < 1 << _CLAIM_BITS)
@@ -144,7 +160,9 @@ def _write_drain(module: Module) -> None:
         first = start + (ticket & (1 << _CLAIM_BITS) - 1) * claim
         stop(first >= end)
         step.run(first, last := b.intrinsic("smin", first + claim, end), member)
-        _take(word(job, Job.FINISHED), last - first)
+        done.set(done.get() + last - first)
+    with b.when(done.get() > 0):  # Until then the step cannot end, so all the tasks were of one.
+        _take(word(job, Job.FINISHED), done.get())
     b.finish()
 
 
@@ -168,6 +186,7 @@ def _write_walk(b: Builder, machine: Machine, step_count: int) -> None:
             tasks = step.planned(Plan.TASKS)
             shared = (step.planned(Plan.THREADS) > 1) & (tasks > 1)
             with b.when(~shared & (tasks > 0)):
+                _forget(job, 0)
                 step.run(0, tasks, 0)
             with b.when(shared & members.equals(1)):
                 b.leave()
