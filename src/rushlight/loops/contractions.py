@@ -20,7 +20,15 @@ from rushlight.ir.types import DType
 from rushlight.loops.builder import NestBuilder, converted, run_stride, strides_like
 from rushlight.loops.elements import guarded, within, zero
 from rushlight.loops.expressions import Apply, Expression, Load, unconverted
-from rushlight.loops.nests import AttentionNest, Axes, Contraction, axes_over, count, position
+from rushlight.loops.nests import (
+    AttentionNest,
+    Axes,
+    Contraction,
+    WinogradNest,
+    axes_over,
+    count,
+    position,
+)
 
 FEW_ROWS = 4
 """So few rows use each element of a matrix too little for packing it to pay."""
@@ -173,7 +181,7 @@ def channels_last(nests: NestBuilder, op: p.Convolution, x: Value) -> tuple[p.Co
 
 def _over_pixels(nests: NestBuilder, op: p.Convolution, result: Value) -> bool:
     """If the weight lies in panels, lowers a product whose rows are pixels, channels last."""
-    x, weight = result.operands
+    x, weight, *transformed = result.operands
     (batch, features, *space), dtype = result.shape, result.dtype
     per_group, pixels = features // op.groups, sizes.product(space)
     # The pixels of small images are rows of one product, which reads the weight once for them all.
@@ -191,26 +199,42 @@ def _over_pixels(nests: NestBuilder, op: p.Convolution, result: Value) -> bool:
     leading = image + further, group * weight.shape[1] + channel
     left = tap(nests, op, x, leading, tuple(place), tuple(taps), zero(x.dtype))
     strides = dense_strides(result.shape, [0, *range(2, result.rank), 1])
-    nests.steps.append(
-        Contraction(
-            axes=(*outer, row, column),
-            row=row,
-            columns=(column,),
-            inner=inner,
-            left=converted(left, dtype),
-            right=converted(right, dtype),
-            rows_stay=True,
-            write=nests.allocate(result, strides).at((leading[0], feature, *place)),
-            source=nests.source,
-        )
+    if transformed:  # Its kernel writes channels last, whatever the caller wants.
+        nests.placed.pop(result, None)
+    nest = Contraction(
+        axes=(*outer, row, column),
+        row=row,
+        columns=(column,),
+        inner=inner,
+        left=converted(left, dtype),
+        right=converted(right, dtype),
+        rows_stay=True,
+        write=nests.allocate(result, strides).at((leading[0], feature, *place)),
+        source=nests.source,
     )
+    if transformed:
+        axes = tuple(Axis(f"w{k}", n) for k, n in enumerate((images, *x.shape[2:], x.shape[1])))
+        pixel = nests.elements.read(x, (image + axes[0], axes[3], *axes[1:3]))
+        depth = Axis("point", transformed[0].shape[0])
+        points = nests.elements.read(transformed[0], (depth, column))
+        if isinstance(pixel, Load) and isinstance(points, Load):
+            nest = WinogradNest(
+                **vars(nest),
+                pixels=(images, *space),
+                image=pixel,
+                image_axes=axes,
+                before=op.before,
+                transformed=points,
+                transformed_depth=depth,
+            )
+    nests.steps.append(nest)
     return True
 
 
 def convolution(nests: NestBuilder, op: p.Convolution, result: Value) -> None:
     if _over_pixels(nests, op, result):
         return None
-    x, weight = result.operands
+    x, weight, *_ = result.operands
     batch, features, *space = result.shape
     per_group = features // op.groups
     axes, (image, group, row, *place) = axes_over((batch, op.groups, per_group, *space), "i")

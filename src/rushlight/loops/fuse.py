@@ -32,6 +32,7 @@ from rushlight.loops.nests import (
     LoopProgram,
     Nest,
     Reduction,
+    WinogradNest,
     count,
     extents,
 )
@@ -164,7 +165,8 @@ def _joined(
     ours = [d for d in dependences(nest) if isinstance(d, Indexed)]
     for link, read in ((a, b) for a in theirs for b in ours if a.buffer is b.buffer):
         kernel = _aligned(host, link.offset, nest, read.offset)
-        only_reader = host.anchor is not None and len(host.nests) == readers[link.buffer] == 1
+        turns = host.anchor is not None and not isinstance(host.anchor, WinogradNest)
+        only_reader = turns and len(host.nests) == readers[link.buffer] == 1
         if (
             kernel
             and _is_legal(kernel, in_pieces)

@@ -135,6 +135,24 @@ class Contraction(Nest):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
+class WinogradNest(Contraction):
+    """`ir.composites.Winograd`. Both forms of the weight lie in panels of one width."""
+
+    pixels: Shape
+    """The images, the height and the width that `row` runs over."""
+    image: Load
+    image_axes: Axes
+    """Those of `image`: which one, its row, its column and its channel."""
+    before: Shape
+    transformed: Load
+    transformed_depth: Axis
+
+    @property
+    def expressions(self) -> tuple[Expression, ...]:
+        return self.left, self.right, self.image, self.transformed
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class AttentionNest(Nest):
     """`ir.composites.Attention`. The key and the value move by fixed strides along their axes."""
 

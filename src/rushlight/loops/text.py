@@ -65,6 +65,10 @@ def _nest_text(nest: n.Nest, name: Namer) -> str:
         case n.ScatteredWrite():
             where = ", ".join(f"{_loops([axis])} is {show(at)}" for axis, at in nest.positions)
             body = f"scatter_{nest.combiner or 'set'}({show(nest.value)}) where {where}"
+        case n.WinogradNest():
+            operands = ", ".join(map(show, nest.expressions))
+            body = f"winograd({operands}) over {_loops(nest.inner + nest.image_axes)}"
+            body += f" for {list(nest.pixels)} pixels, padded by {list(nest.before)}"
         case n.Contraction():
             body = (
                 f"contract({show(nest.left)}, {show(nest.right)}) over {_loops(nest.inner)}"

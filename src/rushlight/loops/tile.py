@@ -24,6 +24,7 @@ from rushlight.loops.nests import (
     Reduction,
     Sorting,
     Tiling,
+    WinogradNest,
 )
 
 _TYPICAL_LANES = 8
@@ -186,7 +187,7 @@ def _choose(kernel: Kernel) -> Tiling:
         case None:
             tiling = best_tiling(loads, [written_by(nest) for nest in stored], kernel.rows, ())
             return tiling
-        case Contraction(row=Axis(extent=1), columns=columns):
+        case Contraction(row=Axis(extent=1), columns=columns) | WinogradNest(columns=columns):
             return Tiling(columns[-1])
         case Contraction(row=row, columns=columns):
             first, second = row, columns[-1]

@@ -80,10 +80,11 @@ def freeze(graph: Graph, frozen: Collection[int], panel_width: PanelWidth | None
             if (works and not isinstance(node.op, views)) or computed.intersection(node.operands):
                 computed.update(node.results)
             return None
-        operands = [*map(stand_in, arranger.operands(node) if arranger else node.operands)]
+        op, given = arranger.arranged(node) if arranger else (node.op, node.operands)
+        operands = [*map(stand_in, given)]
         if operands == list(node.operands):
             return None
-        changed = make_node(node.op, *operands)
+        changed = make_node(op, *operands)
         return [*changed.results, *[changed] * node.op.has_effect]
 
     rewritten = rewrite(graph, rule, regions=lambda region: region)

@@ -8,15 +8,28 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from rushlight.ir import ops, sizes
 from rushlight.ir import primitives as p
-from rushlight.ir.graph import Node, Value
+from rushlight.ir.composites import WINOGRAD_WEIGHTS, Winograd
+from rushlight.ir.graph import Node, Primitive, Value
 from rushlight.ir.types import DType
 
 PanelWidth = Callable[[int, DType], int]
 """How many columns the target takes at a time, of a matrix that has this many."""
 
-_FEWEST_COLUMNS, _FEWEST_ELEMENTS = 8, 256
+_FEWEST_COLUMNS, _FEWEST_ELEMENTS, _FEWEST_SQUARES = 8, 256, 32
+
+
+def _suits_winograd(op: p.Convolution, weight: Value, result: Value) -> bool:
+    """With few pixels, reading the larger weight takes longer than the products that it saves."""
+    (features, channels, *window), (batch, _, *space) = weight.shape, result.shape
+    plain = (window, op.strides, op.dilations, op.groups) == ([3, 3], (1, 1), (1, 1), 1)
+    if not plain or weight.dtype is not DType.f32 or channels % 16 != 0:
+        return False
+    squares = sizes.hint(batch * sizes.product(n // 2 for n in space))
+    return squares >= _FEWEST_SQUARES and sizes.hint(sizes.minimum(features, channels)) >= 32
 
 
 @dataclass
@@ -27,17 +40,27 @@ class Arranger:
     """An input of the graph that will hold a value which is made once."""
     _known: dict[tuple[Value, bool], Value] = field(default_factory=dict)
 
-    def operands(self, node: Node) -> Sequence[Value]:
+    def arranged(self, node: Node) -> tuple[Primitive, Sequence[Value]]:
         match node.op, node.operands:
             case p.Matmul(), (left, right) if right.dtype.is_float:
                 if self.is_frozen(right):
-                    return left, self._matrix(right, turned=False)
+                    return node.op, (left, self._matrix(right, turned=False))
                 if self.is_frozen(left):
-                    return self._matrix(left, turned=True), right
-            case p.Convolution(groups=int(groups)), (x, weight) if weight.dtype.is_float:
+                    return node.op, (self._matrix(left, turned=True), right)
+            case p.Convolution(groups=int(groups)) as op, (x, weight) if weight.dtype.is_float:
                 if self.is_frozen(weight) and weight.type.count != 0:
-                    return x, self._filters(weight, groups)
-        return node.operands
+                    filters = self._filters(weight, groups)
+                    if _suits_winograd(op, weight, node.results[0]):
+                        return Winograd(**op.attributes()), (x, filters, self._transformed(weight))
+                    return op, (x, filters)
+        return node.op, node.operands
+
+    def _transformed(self, weight: Value) -> Value:
+        features, channels, *_ = weight.shape
+        taps = ops.reshape(ops.transpose(weight, (2, 3, 1, 0)), (9, channels * features))
+        mixture = ops.constant(np.kron(WINOGRAD_WEIGHTS, WINOGRAD_WEIGHTS))
+        points = ops.convert(ops.matmul(mixture, ops.convert(taps, DType.f64)), weight.dtype)
+        return self._in_panels(ops.reshape(points, (16 * channels, features)))
 
     def _matrix(self, x: Value, turned: bool) -> Value:
         if isinstance(x.op, p.Broadcast) and x.operands[0].shape[-2:] == x.shape[-2:]:

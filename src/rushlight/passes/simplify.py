@@ -86,6 +86,8 @@ def _identity(node: Node) -> Value | None:
             return last
         case Map("add" | "sub") if ops.uniform(last) == 0 and not first.dtype.is_float:
             return first
+        case Map("le") if ops.uniform(first) == 0 and _is_position(last):
+            return ops.full(first.shape, True, DType.bool)
         case Map("and") if first.dtype is DType.bool and True in map(ops.uniform, node.operands):
             return last if ops.uniform(first) else first
         case Map("div") if first.dtype.is_float and (divisor := ops.uniform(last)) is not None:
@@ -94,6 +96,12 @@ def _identity(node: Node) -> Value | None:
             if abs(fraction) == 0.5 and abs(exponent) < 14:
                 return ops.mul(first, 1 / divisor)
     return None
+
+
+def _is_position(x: Value) -> bool:
+    while isinstance(x.op, p.Broadcast | p.Reshape | p.Transpose | p.Slice):
+        x = x.operands[0]
+    return isinstance(x.op, p.Iota)
 
 
 def _before_broadcast(node: Node) -> Value | None:

@@ -7,6 +7,7 @@ the weights come out already packed for the second product.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from dataclasses import dataclass
 from rushlight.ir import sizes
 from rushlight.ir.sizes import Axis, Size
 from rushlight.ir.types import DType
+from rushlight.loops.dependences import symbols_of
 from rushlight.loops.expressions import Apply, Buffer, Load
 from rushlight.loops.nests import AttentionNest, Kernel, Tiling, count, extents
 from rushlight.targets.cpu import arithmetic, maths
@@ -29,6 +31,11 @@ from rushlight.targets.cpu.tasks import Tasks
 
 _QUERY_BLOCK = 32
 _KEY_BLOCK = 144
+_ROWS_AT_ONCE = 4
+
+
+def _higher(first: Register, second: Register) -> Register:
+    return first.builder.select(first > second, first, second)
 
 
 def _stride(element: Load, axis: Axis) -> Size:
@@ -90,6 +97,8 @@ class _Attention:
         self.scores = block(_KEY_BLOCK + height)
         self.mixed = block(nest.value_axis.extent + height)
         self.peaks, self.sums = block(1), block(1)
+        self.bias_varies = nest.bias is not None and nest.query_axis in symbols_of(nest.bias)
+        """Whether it differs from query to query, which one that hides padding does not."""
 
     def _columns(self, queries: Span) -> Iterator[tuple[Size, Point]]:
         """Each vector of queries, whole: the lanes past the last query hold harmless numbers."""
@@ -155,9 +164,9 @@ class _Attention:
         run_epilogue(evaluate, kernel, result, point, [queries, values])
 
     def _add_bias(self, point: Point, queries: Span, keys: Span) -> None:
-        """Also scales the scores, which without a bias the softmax does as it reads them."""
+        """Also scales the scores, which otherwise the softmax does as it reads them."""
         nest, evaluate = self.nest, self.evaluate
-        if nest.bias is not None:
+        if nest.bias is not None and self.bias_varies:
             cell = self.scores.cell(keys.axis - keys.start, queries.axis - queries.start)
             biased = Apply(
                 self.dtype, "add", (Apply(self.dtype, "mul", (cell, nest.scale)), nest.bias)
@@ -181,7 +190,12 @@ class _Attention:
 
             def score(row: Size, column: Size = column, at: Point = at) -> Register:
                 value = self.scores.get(row, column, at)
-                value = value * scale if nest.bias is None else value
+                if not self.bias_varies:
+                    value *= scale
+                    if nest.bias is not None:
+                        value += self.evaluate(
+                            nest.bias, point.moved({keys.axis: keys.start + row})
+                        )
                 if nest.causal:
                     seen = indices.not_negative(queries.start + column - keys.start - row)
                     return b.select(seen, value, -math.inf)
@@ -189,13 +203,18 @@ class _Attention:
 
             old_peak = self.peaks.get(0, column, at)
             peak, total = b.variable(old_peak.type, old_peak), b.variable(old_peak.type, 0.0)
-            for row in indices.loop(keys.count):
+            for k in indices.loop(keys.blocks(_ROWS_AT_ONCE)):
+                rows = [k * _ROWS_AT_ONCE + n for n in range(_ROWS_AT_ONCE)]
+                if keys.count % _ROWS_AT_ONCE != 0:
+                    rows = [indices.named(sizes.minimum(row, keys.count - 1)) for row in rows]
                 # A NaN need not win here: its weight makes the sum NaN all the same.
-                value, highest = score(row), peak.get()
-                peak.set(b.select(value > highest, value, highest))
+                peak.set(functools.reduce(_higher, [*map(score, rows), peak.get()]))
             new_peak = peak.get()
             shift = b.select(new_peak.equals(-math.inf), 0.0, new_peak)
             for row in indices.loop(keys.count):
+                self._fetch(
+                    point, queries.start + row, keys.start + row, column - lane_axis(self.lanes)
+                )
                 weight = self._exp(score(row) - shift)
                 self.scores.set(row, column, weight, at)
                 total.set(total.get() + weight)
@@ -206,6 +225,20 @@ class _Attention:
             )
             for _ in indices.when_positive(keys.start):
                 self._scale_mixed(column, shrink, at)
+
+    def _fetch(self, point: Point, query: Size, key: Size, element: Size) -> None:
+        """Memory is idle during the softmax, so it asks for the values, and for the next head."""
+        nest = self.nest
+        here = {
+            nest.query_axis: query,
+            nest.key_axis: key,
+            nest.depth_axis: element,
+            nest.value_axis: element,
+        }
+        onward = here | {axis: at + 1 for axis, at in list(point.axes.items())[-1:]}
+        for node, place in ((nest.value, here), (nest.key, onward), (nest.query, onward)):
+            if isinstance(node, Load):
+                self.builder.prefetch(self.evaluate.pointer(node, point.moved(place)), level=2)
 
     def _scale_mixed(self, column: Size, factor: Register, at: Point) -> None:
         for row in self.indices.loop(self.nest.value_axis.extent):

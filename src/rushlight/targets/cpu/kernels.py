@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from rushlight.ir.sizes import Size, Symbol
 from rushlight.loops.dependences import buffers_of
 from rushlight.loops.expressions import Buffer
-from rushlight.loops.nests import AttentionNest, Contraction, Kernel, Sorting
+from rushlight.loops.nests import AttentionNest, Contraction, Kernel, Sorting, WinogradNest
 from rushlight.loops.text import kernel_text
 from rushlight.targets.cpu.attention import attention_kernel
 from rushlight.targets.cpu.contraction import contraction_kernel
@@ -20,6 +20,7 @@ from rushlight.targets.cpu.panels import panel_kernel
 from rushlight.targets.cpu.sorting import sorting_kernel
 from rushlight.targets.cpu.tasks import Tasks
 from rushlight.targets.cpu.team import memo_before
+from rushlight.targets.cpu.winograd import winograd_kernel
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,6 +77,8 @@ class Kernels:
                 buffer, b.load(PTR, b.offset(frame, I64, slot)), buffer not in evaluate.produced
             )
         match kernel.nests[0]:
+            case WinogradNest() as nest:
+                winograd_kernel(evaluate, kernel, nest, tasks)
             case Contraction(rows_stay=True) as nest:
                 panel_kernel(evaluate, kernel, nest, tasks)
             case Contraction() as nest:
