@@ -1,135 +1,159 @@
-"""Measures each workload beside eager PyTorch and Inductor, and prints a Markdown table.
+"""Measures each workload beside eager PyTorch and the peers, and prints Markdown tables.
 
 Every measurement has a process of its own, and they run one after another.
 """
 
 import argparse
-import json
-import os
-import platform
+import functools
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
-import warnings
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
+import limits
+import timing
 import torch
 import workloads
+from contenders import CONTENDERS
+from torch.utils.flop_counter import FlopCounterMode
 
-COMPILERS = ("inductor", "rushlight")
+from rushlight.frontend import backend
+
 TOLERANCE = 1e-4
-BLOCK_SECONDS = 0.3
-PAUSE_SECONDS = 0.05
-"""Lets the threads of one contender stop spinning before the next is timed."""
+_ONNX = ("ONNX Runtime", "OpenVINO")
+Results = dict[str, dict[str, Any]]
 
 
-def compiled(workload: workloads.Workload, compiler: str, dynamic: bool) -> Callable[..., Any]:
-    options = {"fallback": "error"} if compiler == "rushlight" else None
-    return torch.compile(
-        workload.function, backend=compiler, fullgraph=True, dynamic=dynamic, options=options
-    )
-
-
-def cold_seconds(name: str, compiler: str, dynamic: bool) -> float:
-    """From the call to `torch.compile` to the first result."""
-    workload = workloads.load(name)
-    start = time.perf_counter()
-    compiled(workload, compiler, dynamic)(*workload.args)
+def first_result(name: str, contender: str) -> float:
+    """Seconds from the call to `torch.compile`."""
+    workload, start = workloads.load(name), time.perf_counter()
+    CONTENDERS[contender](workload)()
     return time.perf_counter() - start
 
 
-def block_seconds(function: Callable[..., Any], args: tuple[Any, ...]) -> float:
-    """The median time of a call, within one block of them."""
-    time.sleep(PAUSE_SECONDS)
-    function(*args)
-    times: list[float] = []
-    while len(times) < 3 or sum(times) < BLOCK_SECONDS:
-        start = time.perf_counter()
-        function(*args)
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
+def _our_share(workload: workloads.Workload) -> float:
+    """Seconds that a first call spends in the back end."""
+    spent = []
+
+    def timed(*args: Any) -> Any:
+        start, function = time.perf_counter(), backend.backend(*args)
+        spent.append(time.perf_counter() - start)
+        return function
+
+    torch.compile(workload.function, backend=timed, fullgraph=True, dynamic=False)(*workload.args)
+    return sum(spent)
 
 
-def race(name: str, compilers: list[str], dynamic: bool, rounds: int) -> dict[str, Any]:
+def _least_seconds(workload: workloads.Workload) -> float:
+    """The longer of the times to do its products directly, and to read its weights and inputs."""
+    attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    rules = {attention: lambda query, key, *_, **__: 4 * query.numel() * key[2]}
+    with FlopCounterMode(display=False, custom_mapping=rules) as counter:
+        result = workload.function(*workload.args)
+    modules = workload.model.modules() if workload.model else ()
+    read = {
+        x for m in modules if not isinstance(m, torch.nn.Embedding) for x in m.parameters(False)
+    }
+    size, threads = sum(x.nbytes for x in (*read, *workload.args, result)), torch.get_num_threads()
+    return max(
+        counter.get_total_flops() / limits.flops(threads),
+        size / limits.bandwidth(threads) * bool(read),
+    )
+
+
+def contest(name: str, contenders: list[str], rounds: int) -> dict[str, Any]:
     workload = workloads.load(name)
-    contenders = {compiler: compiled(workload, compiler, dynamic) for compiler in compilers}
-    expected = workload.function(*workload.args)
-    errors = {
-        compiler: float((function(*workload.args) - expected).abs().max() / expected.abs().max())
-        for compiler, function in contenders.items()
+    warm = _our_share(workload)
+    calls = {"Eager": functools.partial(workload.function, *workload.args)}
+    calls |= {contender: CONTENDERS[contender](workload) for contender in contenders}
+    expected, errors = calls["Eager"](), {}
+    for contender, call in calls.items():
+        errors[contender] = float(
+            (torch.as_tensor(call()) - expected).abs().max() / expected.abs().max()
+        )
+    return {
+        "warm": warm,
+        "errors": errors,
+        "times": timing.race(calls, rounds),
+        "limit": _least_seconds(workload),
+        "memory": {x: timing.peak_bytes(calls[x]) for x in ("Eager", "Rushlight")},
     }
-    contenders["eager"] = workload.function
-    times: dict[str, list[float]] = {contender: [] for contender in contenders}
-    for _ in range(rounds):
-        for contender, function in contenders.items():
-            times[contender].append(block_seconds(function, workload.args))
-    return {"errors": errors, "times": times}
 
 
-def in_fresh_process(cache: str, function: str, *args: Any) -> Any:
-    command = [sys.executable, __file__, "--child", json.dumps([function, args])]
-    environment = os.environ | {
-        "TORCHINDUCTOR_CACHE_DIR": cache,
-        "TMPDIR": cache,
-        "RUSHLIGHT_CACHE_DIR": cache,
-    }
-    done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True)
-    return json.loads(done.stdout.splitlines()[-1])
+def measured(name: str, contenders: list[str], rounds: int) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as cache:  # It starts empty, and is warm for the contest.
+        timed = [x for x in ("Inductor", "Rushlight") if x in contenders]
+        cold = {x: timing.in_fresh_process(cache, first_result, name, x) for x in timed}
+        return timing.in_fresh_process(cache, contest, name, contenders, rounds) | {"cold": cold}
 
 
-def processor() -> str:
-    lines = Path("/proc/cpuinfo").read_text().splitlines() if sys.platform == "linux" else []
-    names = (line.split(":")[1].strip() for line in lines if line.startswith("model name"))
-    return f"{next(names, platform.machine())} ({torch.backends.cpu.get_cpu_capability()})"
+def speed_row(name: str, result: dict[str, Any]) -> dict[str, Any]:
+    times = dict(result["times"])
+    eager = times.pop("Eager")
+    row = {"Workload": name, "Eager, ms": f"{statistics.median(eager) * 1e3:.1f}"}
+    for contender, each in times.items():
+        wrong = "" if result["errors"][contender] <= TOLERANCE else " (wrong)"
+        row[contender] = f"{timing.speed(each, eager):.2f}{wrong}"
+    limit = result["limit"] and f"{statistics.median(eager) / result['limit']:.2f}"
+    return row | {"Limit": limit or ""}
 
 
-def report(names: list[str], compilers: list[str], dynamic: bool, rounds: int) -> bool:
-    """Prints the table, and says whether every answer of Rushlight's was right."""
-    print(f"{processor()}, {torch.get_num_threads()} threads, torch {torch.__version__}\n")
-    titles = [compiler.capitalize() for compiler in compilers]
-    columns = ["Workload", "Eager, ms", *(f"{title}, × eager" for title in titles)]
-    columns += [*(f"{title} cold, s" for title in titles), "Rushlight's error"]
-    print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|", flush=True)
-    right = True
-    for name in names:
-        # The cache starts empty, and the race then finds Inductor's kernels in it.
-        with tempfile.TemporaryDirectory() as cache:
-            cold = [in_fresh_process(cache, "cold_seconds", name, c, dynamic) for c in compilers]
-            result = in_fresh_process(cache, "race", name, compilers, dynamic, rounds)
-        eager, errors = result["times"]["eager"], result["errors"]
-        cells = [name, f"{statistics.median(eager) * 1e3:.1f}"]
-        for compiler in compilers:
-            ratios = [a / b for a, b in zip(eager, result["times"][compiler], strict=True)]
-            wrong = "" if errors[compiler] <= TOLERANCE else " (wrong)"
-            cells.append(f"{statistics.median(ratios):.2f}{wrong}")
-        cells += [*(f"{seconds:.1f}" for seconds in cold), f"{errors['rushlight']:.0e}"]
-        print(f"| {' | '.join(cells)} |", flush=True)
-        right &= errors["rushlight"] <= TOLERANCE
-    return right
+def comparison_rows(results: Results) -> Iterator[dict[str, Any]]:
+    rows = []
+    for name, result in results.items():
+        times, cold, row = result["times"], result["cold"], {}
+        if "Inductor" in times:
+            row["Default, × Inductor"] = timing.speed(times["Rushlight"], times["Inductor"])
+            row["Cold, × Inductor's time"] = cold["Rushlight"] / cold["Inductor"]
+        if "Rushlight exported" in times and (peers := [times[x] for x in _ONNX if x in times]):
+            fastest = min(timing.speed(times["Rushlight exported"], peer) for peer in peers)
+            row["Exported, × the faster ONNX peer"] = fastest
+        rows += [row] * (name in workloads.MODELS)
+        error = max(x for contender, x in result["errors"].items() if "Rushlight" in contender)
+        yield {
+            "Workload": name,
+            **row,
+            **{f"{contender} cold, s": f"{x:.1f}" for contender, x in cold.items()},
+            "Our share when warm, s": result["warm"],
+            **{
+                f"{contender} peak, MB": f"{x / 1e6:.1f}"
+                for contender, x in result["memory"].items()
+            },
+            "Error": f"{error:.0e}",
+        }
+    if len(rows) == len(workloads.MODELS):
+        means = {title: statistics.geometric_mean(row[title] for row in rows) for title in rows[0]}
+        yield {"Workload": "mean of the first six", **means}
 
 
 def main() -> None:
+    timing.serve_if_child()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(workloads.WORKLOADS)}")
-    parser.add_argument("--dynamic", action="store_true", help="compile with dynamic=True")
-    parser.add_argument("--no-inductor", action="store_true", help="it needs a C++ compiler")
+    others = [x for x in CONTENDERS if x != "Rushlight"]
+    parser.add_argument(
+        "--without",
+        nargs="+",
+        default=[],
+        choices=others,
+        metavar="CONTENDER",
+        help=f"any of {others}",
+    )
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--child", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.child:
-        function, args = json.loads(options.child)
-        warnings.simplefilter("ignore", UserWarning)
-        with torch.no_grad():
-            print(json.dumps({"cold_seconds": cold_seconds, "race": race}[function](*args)))
-        return
     if unknown := set(options.names) - set(workloads.WORKLOADS):
         parser.error(f"unknown workload: {', '.join(sorted(unknown))}")
-    names = options.names or list(workloads.WORKLOADS)
-    if not report(names, list(COMPILERS[options.no_inductor :]), options.dynamic, options.rounds):
+    contenders, results = [x for x in CONTENDERS if x not in options.without], Results()
+    timing.print_machine()
+    timing.print_table(
+        speed_row(name, results.setdefault(name, measured(name, contenders, options.rounds)))
+        for name in options.names or workloads.WORKLOADS
+    )
+    timing.print_table(comparison_rows(results))
+    errors = (x for r in results.values() for name, x in r["errors"].items() if "Rushlight" in name)
+    if not all(error <= TOLERANCE for error in errors):
         sys.exit(f"Rushlight's answer was further than {TOLERANCE} from eager's.")
 
 

@@ -1,4 +1,4 @@
-"""The programs that the benchmark measures: six pretrained models and two bound by memory."""
+"""The programs that the benchmark measures: six pretrained models, and three others."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,8 +7,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class Workload:
     """A function that returns one tensor, and the arguments to call it with."""
 
@@ -30,12 +32,12 @@ class _Module(torch.nn.Module):
         return self.function(*args)
 
 
-def _pretrained(auto_class: str, name: str) -> Any:
+def pretrained(auto_class: str, name: str, dtype: torch.dtype = torch.float32) -> Any:
     import transformers
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    return getattr(transformers, auto_class).from_pretrained(name, dtype=torch.float32).eval()
+    return getattr(transformers, auto_class).from_pretrained(name, dtype=dtype).eval()
 
 
 def padded_tokens(batch: int, length: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -47,7 +49,7 @@ def padded_tokens(batch: int, length: int) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def minilm(batch: int, length: int) -> Workload:
-    model = _pretrained("AutoModel", "sentence-transformers/all-MiniLM-L6-v2")
+    model = pretrained("AutoModel", "sentence-transformers/all-MiniLM-L6-v2")
 
     def encode(ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
         return model(input_ids=ids, attention_mask=mask).last_hidden_state
@@ -56,19 +58,34 @@ def minilm(batch: int, length: int) -> Workload:
 
 
 def resnet() -> Workload:
-    model = _pretrained("AutoModelForImageClassification", "microsoft/resnet-50")
+    model = pretrained("AutoModelForImageClassification", "microsoft/resnet-50")
     return Workload(lambda image: model(image).logits, (torch.randn(1, 3, 224, 224),), model)
 
 
+def mobilenet() -> Workload:
+    """Depthwise convolutions. Its weights are random, and its norms fitted to one batch."""
+    import transformers
+
+    config = transformers.MobileNetV2Config(num_labels=1000, tf_padding=False)
+    model, images = (
+        transformers.MobileNetV2ForImageClassification(config),
+        torch.randn(2, 3, 224, 224),
+    )
+    with torch.no_grad():
+        model.train()(images)
+    model.eval()
+    return Workload(lambda image: model(image).logits, (images[:1],), model)
+
+
 def dinov2() -> Workload:
-    model = _pretrained("AutoModel", "facebook/dinov2-small")
+    model = pretrained("AutoModel", "facebook/dinov2-small")
     return Workload(
         lambda image: model(image).last_hidden_state, (torch.randn(1, 3, 224, 224),), model
     )
 
 
 def language_model(name: str, length: int) -> Workload:
-    model = _pretrained("AutoModelForCausalLM", name)
+    model = pretrained("AutoModelForCausalLM", name)
     ids = torch.randint(100, 20000, (1, length))
     return Workload(lambda ids: model(ids, use_cache=False).logits, (ids,), model)
 
@@ -90,13 +107,16 @@ def shuffle_scatter_bucketize() -> Workload:
     return Workload(function, args)
 
 
-WORKLOADS: dict[str, Callable[[], Workload]] = {
+MODELS: dict[str, Callable[[], Workload]] = {
     "minilm-1x16": lambda: minilm(1, 16),
     "minilm-8x128": lambda: minilm(8, 128),
     "resnet-50": resnet,
     "dinov2-small": dinov2,
     "distilgpt2-1x64": lambda: language_model("distilbert/distilgpt2", 64),
-    "smollm2-1x32": lambda: language_model("HuggingFaceTB/SmolLM2-135M-Instruct", 32),
+    "smollm2-1x32": lambda: language_model(SMOLLM2, 32),
+}
+WORKLOADS = MODELS | {
+    "mobilenet-v2": mobilenet,
     "swiglu-rms-norm": swiglu_rms_norm,
     "shuffle-scatter-bucketize": shuffle_scatter_bucketize,
 }

@@ -38,6 +38,7 @@ def borrow() -> Arena:
 
 
 give_back = _idle.append
+release = _idle.clear
 
 
 def aligned(types: Sequence[TensorType]) -> list[Array]:

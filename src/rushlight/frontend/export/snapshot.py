@@ -303,7 +303,8 @@ def _argument(name: str, leaf: Any) -> Argument:
 def _copied(tensor: torch.Tensor) -> Array:
     """NumPy copies on one thread, and on large pages, which are quicker to touch."""
     array = to_array(tensor)
-    copy = aligned(TensorType(DType.of(array), array.shape)).view(array.dtype).reshape(array.shape)
+    (memory,) = aligned([TensorType(DType.of(array), array.shape)])
+    copy = memory.view(array.dtype).reshape(array.shape)
     copy[...] = array
     return copy
 

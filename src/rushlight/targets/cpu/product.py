@@ -209,6 +209,14 @@ def _write_tile(module: Module, name: str, machine: Machine, variant: _Variant) 
         vectors = [from_memory(b.load(right_type.times(lanes), x), variant.right) for x in places]
         for place in places[:: max(CACHE_LINE // (lanes * variant.right.bytes), 1)]:
             b.prefetch(b.offset(place, right_type, right_step * _STEPS_AHEAD))
+        if not variant.contiguous:  # Each step reads another line, too far off for the hardware.
+            b.prefetch(
+                b.offset(
+                    b.offset(starts[0], left_type, k * left_step),
+                    left_type,
+                    left_step * (extra + _STEPS_AHEAD),
+                )
+            )
         for start, totals in zip(starts, sums, strict=True):
             at = b.offset(b.offset(start, left_type, k * left_step), left_type, left_step * extra)
             factor = from_memory(b.load(left_type, at).spread(lanes), variant.left)

@@ -1,0 +1,86 @@
+"""The ways to run a workload. Each gives a call that takes nothing and returns the result."""
+
+import functools
+import os
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from workloads import Workload
+
+import rushlight
+
+Call = Callable[[], Any]
+
+
+def compiled(workload: Workload, backend: str, dynamic: bool = False, **options: Any) -> Call:
+    if backend == "rushlight":
+        options["fallback"] = "error"
+
+    def function(*args: torch.Tensor) -> torch.Tensor:
+        return workload.function(*args)
+
+    # Dynamo keeps its guards with the code, where contenders would check each other's.
+    function.__code__ = function.__code__.replace()
+    run = torch.compile(
+        function, backend=backend, fullgraph=True, dynamic=dynamic, options=options or None
+    )
+    return functools.partial(run, *workload.args)
+
+
+def frozen_inductor(workload: Workload) -> Call:
+    call = compiled(workload, "inductor", freezing=True, cpp_wrapper=True)
+    with torch._inductor.config.patch(freezing=True):  # Dynamo reads this one itself.
+        call()
+    return call
+
+
+def exported(workload: Workload) -> Call:
+    executable = rushlight.export(workload.module(), workload.args).compile()
+    return functools.partial(executable, *workload.args)
+
+
+@functools.cache
+def _onnx_file(workload: Workload) -> str:
+    path = str(Path(tempfile.mkdtemp()) / "model.onnx")
+    torch.onnx.export(workload.module().eval(), workload.args, path, dynamo=True, verbose=False)
+    return path
+
+
+def onnx_runtime(workload: Workload) -> Call:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    session = onnxruntime.InferenceSession(_onnx_file(workload), options)
+    feed = {x.name: y.numpy() for x, y in zip(session.get_inputs(), workload.args, strict=True)}
+    return lambda: session.run(None, feed)[0]
+
+
+def openvino(workload: Workload) -> Call:
+    sys.modules["openvino_telemetry"] = None  # It would report the import to Intel.
+    import openvino
+
+    settings = {
+        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
+        "INFERENCE_PRECISION_HINT": "f32",
+        "PERFORMANCE_HINT": "LATENCY",
+    }
+    model = openvino.Core().compile_model(_onnx_file(workload), "CPU", settings)
+    request, arrays = model.create_infer_request(), [x.numpy() for x in workload.args]
+    return lambda: request.infer(arrays, share_inputs=True, share_outputs=True)[0]
+
+
+CONTENDERS: dict[str, Callable[[Workload], Call]] = {
+    "Inductor": functools.partial(compiled, backend="inductor"),
+    "Rushlight": functools.partial(compiled, backend="rushlight"),
+    "Inductor frozen": frozen_inductor,
+    "ONNX Runtime": onnx_runtime,
+    "OpenVINO": openvino,
+    "Rushlight frozen": functools.partial(compiled, backend="rushlight", freeze=True),
+    "Rushlight exported": exported,
+}
