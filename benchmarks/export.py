@@ -5,6 +5,7 @@ Every measurement has a process of its own, and they run one after another.
 """
 
 import argparse
+import functools
 import json
 import os
 import statistics
@@ -18,7 +19,7 @@ from typing import Any
 
 import torch
 import workloads
-from run import block_seconds, processor
+from timing import block_seconds, print_machine
 
 import rushlight
 
@@ -86,7 +87,7 @@ def race(name: str, paths: dict[str, str], rounds: int) -> dict[str, Any]:
     times: dict[str, list[float]] = {exporter: [] for exporter in paths}
     for _ in range(rounds):
         for exporter, function in functions.items():
-            times[exporter].append(block_seconds(function, arrays))
+            times[exporter].append(block_seconds(functools.partial(function, *arrays)))
     return {"errors": errors, "times": times}
 
 
@@ -173,7 +174,8 @@ def main() -> None:
         with torch.no_grad():
             print(json.dumps({"write": write, "race": race}[function](*args)))
         return
-    print(f"{processor()}, torch {torch.__version__}\n")
+    print_machine()
+    print()
     with tempfile.TemporaryDirectory() as folder:
         if options.only != "iree":
             export_times(folder, options.dialects)

@@ -17,7 +17,7 @@ from rushlight.ir.pointwise import widened
 from rushlight.ir.shapes import dense_strides
 from rushlight.ir.sizes import Symbol
 from rushlight.ir.types import DType, TensorType
-from rushlight.pipeline import compile_graph
+from rushlight.pipeline import compile_frozen, compile_graph
 
 _libc = ctypes.CDLL(None)
 
@@ -68,6 +68,19 @@ def run(program, graph, layout, bound, arrays, threads=2, at_end=True):
 
 def compile_for_cpu(graph, layout=None):
     return compile_graph(graph, layout or row_major(graph), "cpu", Dump())
+
+
+class WithFrozenInputs:
+    """Runs like `compile_for_cpu(graph)`, with some inputs prepared anew for each call."""
+
+    def __init__(self, graph, layout, frozen):
+        self._code, self._frozen = compile_frozen(graph, layout, frozen, "cpu", Dump()), frozen
+        self._inputs = len(graph.inputs)
+
+    def run(self, sizes, addresses, threads):
+        arrays = self._code.prepare([addresses[k] for k in self._frozen], threads)
+        addresses[self._inputs : self._inputs] = [x.ctypes.data for x in arrays]
+        self._code.each_call.run(sizes, addresses, threads)
 
 
 class RandomGraph:
@@ -291,10 +304,10 @@ class RandomGraph:
             return [apply(Softmax(self.axis(x)), x)]
         return list(make_node(MeanVar((self.axis(x),)), x).results) if x.rank else []
 
-    def check(self, calls=3):
+    def check(self, calls=3, compile=compile_for_cpu):
         """One compilation must agree with the interpreter at several sizes."""
         graph, layout = self.graph, self.layout
-        program = compile_for_cpu(graph, layout)
+        program = compile(graph, layout)
         numbers = np.random.default_rng(self.random.getrandbits(32))
         for call in range(calls):
             choices = [0, 1, 2, 3, 8, 13, 21]
@@ -308,3 +321,57 @@ class RandomGraph:
             actual = run(program, graph, layout, bound, arrays, 1 + call % 2, at_end=call != 1)
             for got, wanted in zip(actual, expected, strict=True):
                 np.testing.assert_allclose(widened(got), widened(wanted), rtol=1e-5, atol=1e-5)
+
+
+class RandomProduct(RandomGraph):
+    """One product or convolution with an epilogue, large enough for every schedule."""
+
+    def __init__(self, seed):
+        self.random = r = random.Random(seed)
+        self.symbols = [Symbol(n, r.choice([0, 2, 2]), hint=r.choice([3, 20, 200])) for n in "ab"]
+        self.dtype = r.choice([DType.f32] * 6 + [DType.f64, DType.bf16, DType.f16])
+        self.inputs, self.pool, self.turned = [], [None], {}
+        result = self.convolution() if r.random() < 0.5 else self.product()
+        if r.random() < 0.7:
+            other = self.input([n if r.random() < 0.6 else 1 for n in result.shape], result.dtype)
+            result = ops.maximum(ops.add(result, other), -9)
+        self.graph = Graph.of(self.symbols, self.inputs, [result])
+        self.layout = Layout(tuple(map(self.strides, self.inputs)), (self.strides(result),))
+
+    def strides(self, value):
+        last = [0, *range(2, value.rank), 1]
+        if value.rank > 1 and self.random.random() < 0.4:
+            return dense_strides(value.shape, last if value.rank > 2 else [1, 0])
+        return super().strides(value)
+
+    def size(self, *choices):
+        return self.random.choice([*choices, *self.symbols])
+
+    def product(self):
+        r = self.random
+        rows, depth = (
+            self.size(1, 1, 2, 3, 4, 7, 16, 49, 130, 600),
+            r.choice([2, 17, 64, 300, 1100]),
+        )
+        x, weight = self.input([rows, depth]), self.input([depth, r.choice([9, 48, 64, 101, 384])])
+        if r.random() < 0.2:
+            return ops.matmul(ops.swap_axes(weight, 0, 1), ops.swap_axes(x, 0, 1))
+        if r.random() < 0.2:
+            x = ops.broadcast(x, (2, rows, depth))
+        return ops.matmul(x, weight)
+
+    def convolution(self):
+        r = self.random
+        if r.random() < 0.4:  # Winograd's kind.
+            window, groups, channels = (3, 3), 1, r.choice([32, 48])
+            margins = ((r.choice([1, 1, 2]), r.choice([1, 1, 2])) for _ in "ba")
+            geometry, features = ((1, 1), (1, 1), *margins), r.choice([32, 70, 130])
+        else:
+            window, geometry = self.windows(r.choice([1, 2, 2, 2, 3]))
+            groups, channels = r.choice([(1, 1), (1, 3), (1, 16), (1, 37), (3, 20), (20, 1)])
+            features = groups * r.choice([1, 8, 20] if groups > 1 else [8, 20, 70])
+        space = [self.size(5, 12, 13, 24) for _ in window[:2]] + [3] * len(window[2:])
+        space = [n if isinstance(n, int) else n + 1 for n in space]
+        x = self.input([r.choice([1, 1, 2, 3]), groups * channels, *space])
+        weight = self.input([features, channels, *window])
+        return apply(p.Convolution(*geometry, groups), x, weight)

@@ -12,11 +12,11 @@ from rushlight.ir.shapes import dense_strides
 from rushlight.ir.text import fingerprint
 from rushlight.ir.types import Array, TensorType
 from rushlight.ir.verify import verify
-from rushlight.loops.contractions import claims
 from rushlight.loops.fuse import fuse
-from rushlight.loops.lower import lower
+from rushlight.loops.lower import claims, lower
 from rushlight.loops.memory import plan_memory
 from rushlight.loops.tile import tile
+from rushlight.passes.attention import recognise_attention
 from rushlight.passes.expand import expand
 from rushlight.passes.freeze import freeze
 from rushlight.passes.simplify import simplify
@@ -62,7 +62,7 @@ def _simplified(graph: Graph, dump: Dump) -> Graph:
 
 
 def _for_cpu(graph: Graph, layout: Layout, machine: Machine, dump: Dump) -> tuple[bytes, Interface]:
-    graph = dump.stage("expand", verify(simplify(expand(graph, claims))))
+    graph = dump.stage("expand", verify(simplify(expand(recognise_attention(graph), claims))))
     loops = dump.stage("lower", lower(graph, layout))
     loops = dump.stage("fuse", fuse(loops))
     loops = dump.stage("tile", tile(loops))

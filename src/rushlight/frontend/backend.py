@@ -192,7 +192,7 @@ class _Compilation:
         lock, targets = threading.Lock(), frozenset(written)
 
         def run(args: Sequence[Any], tensors: list[torch.Tensor]) -> Any:
-            overlaps = find_overlaps(tensors, targets)
+            overlaps = () if plain.surely_apart(args, tensors) else find_overlaps(tensors, targets)
             if not overlaps:
                 return plain.run(args, tensors)
             sizes = [size for overlap in overlaps for size in overlap.measure(tensors)]

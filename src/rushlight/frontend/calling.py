@@ -12,6 +12,7 @@ import torch
 from rushlight.errors import InputError, InternalError
 from rushlight.frontend import compat
 from rushlight.frontend.frozen import Prepared
+from rushlight.frontend.overlap import lie_apart
 from rushlight.frontend.signature import Returned, Signature
 from rushlight.frontend.symbols import Scalar, Symbols
 from rushlight.frontend.tensors import draw_seed, strided_view
@@ -88,8 +89,11 @@ class Caller:
         self.mutated = signature.mutated
         results = list(leaves(signature.results))
         views = [r.view for r in results if isinstance(r, Returned) and r.view]
-        metas = list(dict.fromkeys([*signature.fresh, *views]))
+        metas = list(
+            dict.fromkeys([*signature.fresh, *views, *signature.inputs * bool(self.mutated)])
+        )
         self._conformed = functools.lru_cache(maxsize=256)(self._input_layouts)
+        self._lengths = functools.lru_cache(maxsize=256)(self._input_lengths)
         sizes = [
             *results,
             *(x.room for x in signature.reaches),
@@ -152,6 +156,23 @@ class Caller:
         bound = self._bind(*values)[0]
         return [_concrete(meta, bound)[:2] for meta in self._signature.inputs]
 
+    def _input_lengths(self, *values: int) -> list[int] | None:
+        """The bytes that each tensor spans. None if one that is written to may overlap itself."""
+        layouts = self._conformed(*values)
+        if any(may_overlap_itself(*layouts[k]) for k in self.mutated):
+            return None
+        return [
+            0
+            if 0 in shape
+            else (1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True)))
+            * meta.dtype.itemsize
+            for (shape, strides), meta in zip(layouts, self._signature.inputs, strict=True)
+        ]
+
+    def surely_apart(self, args: Sequence[Any], tensors: list[torch.Tensor]) -> bool:
+        lengths = self._lengths(*[read(args) for read in self._readers])
+        return lengths is not None and lie_apart(map(torch.Tensor.data_ptr, tensors), lengths)
+
     def run_conformed(
         self, run: Callable[..., Any], args: Sequence[Any], tensors: list[torch.Tensor]
     ) -> Any:
@@ -190,7 +211,7 @@ class Caller:
                 self._program.run(sizes, addresses, torch.get_num_threads())
         finally:
             if self._signature.mutated:
-                torch.autograd.graph.increment_version(tensors[k] for k in self._signature.mutated)
+                torch.autograd.graph.increment_version([tensors[k] for k in self.mutated])
         if self._returns_fresh:
             return fresh
 

@@ -42,10 +42,15 @@ _ASSERTIONS = ("_assert_scalar", "_check", "_check_is_size", "sym_constrain_rang
 
 def source_of(node: fx.Node) -> Source | None:
     """The innermost line that led to a node, outside PyTorch itself if there is one."""
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    line = _innermost_line(node.meta.get("stack_trace") or "")
+    return line and Source(*line, _name(node).removesuffix(".default"))
+
+
+@functools.lru_cache(maxsize=1024)
+def _innermost_line(stack: str) -> tuple[str, int] | None:
+    frames = _FRAME.findall(stack)
     frames = [frame for frame in frames if not frame[0].startswith(_TORCH_FOLDER)] or frames
-    op = _name(node).removesuffix(".default")
-    return Source(frames[-1][0], int(frames[-1][1]), op) if frames else None
+    return (frames[-1][0], int(frames[-1][1])) if frames else None
 
 
 @functools.cache

@@ -6,7 +6,7 @@ Dynamo does not guard against this. Such arguments are compiled as views of one 
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -50,6 +50,17 @@ def _end(tensor: torch.Tensor) -> int:
 
 def _overlaps_itself(tensor: torch.Tensor) -> bool:
     return not tensor.is_contiguous() and may_overlap_itself(tensor.shape, tensor.stride())
+
+
+def lie_apart(addresses: Iterable[int], lengths: Iterable[int]) -> bool:
+    """Whether no two blocks of memory meet. It asks nothing of PyTorch, so it is quick."""
+    reach = 0
+    for start, length in sorted(zip(addresses, lengths, strict=True)):
+        if length:
+            if start < reach:
+                return False
+            reach = start + length
+    return True
 
 
 def find_overlaps(tensors: Sequence[torch.Tensor], written: Collection[int]) -> tuple[Overlap, ...]:

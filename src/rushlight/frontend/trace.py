@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
@@ -113,20 +114,27 @@ class NeedsAotError(CannotTraceError):
     """The same, where AOTAutograd may rewrite the graph into one that the trace can hold."""
 
 
+_CONTAINERS = list, tuple, dict, slice
+
+
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     """Apply a function to all that is not a list, a tuple, a dict or a slice."""
-    if isinstance(tree, list):
-        return [map_leaves(function, item) for item in tree]
-    if isinstance(tree, tuple):
-        items = [map_leaves(function, item) for item in tree]
+    if not isinstance(tree, _CONTAINERS):
+        return function(tree)
+    if isinstance(tree, (list, tuple)):
+        items = [
+            map_leaves(function, x) if isinstance(x, _CONTAINERS) else function(x) for x in tree
+        ]
+        if isinstance(tree, list):
+            return items
+        if type(tree) is tuple:
+            return tuple(items)
         if hasattr(tree, "n_fields"):  # Such as torch.return_types.max, whose fields have names.
             return type(tree)(items)
         return type(tree)(*items) if hasattr(tree, "_fields") else tuple(items)
     if isinstance(tree, dict):
         return {key: map_leaves(function, item) for key, item in tree.items()}
-    if isinstance(tree, slice):
-        return slice(*map_leaves(function, [tree.start, tree.stop, tree.step]))
-    return function(tree)
+    return slice(*map_leaves(function, [tree.start, tree.stop, tree.step]))
 
 
 def leaves(tree: Any) -> Iterator[Any]:
@@ -152,6 +160,7 @@ def as_python_call(op: OpOverload, args: Sequence[Any]) -> tuple[list[Any], dict
     return positional, keywords
 
 
+@functools.cache
 def written_positions(op: OpOverload) -> list[int]:
     """Which of its arguments an op writes to."""
     parameters = enumerate(compat.schema(op).arguments)

@@ -9,7 +9,7 @@ import numpy as np
 
 from rushlight.ir.graph import Primitive, equal, require
 from rushlight.ir.pointwise import widened
-from rushlight.ir.primitives import Convolution, exact, ints, require_axes, without
+from rushlight.ir.primitives import Convolution, Matmul, exact, ints, require_axes, without
 from rushlight.ir.sizes import Size
 from rushlight.ir.types import Array, DType, TensorType
 
@@ -106,6 +106,25 @@ class Attention(Primitive):
         sums = powers.sum(3, keepdims=True)
         sums = np.where(sums == 0, 1, sums)
         return powers @ value / sums, (peak + np.log(sums))[..., 0]
+
+
+@dataclass(frozen=True)
+class Scores(Matmul):
+    """A product that only one `SoftmaxMatmul` reads, through pointwise steps and reshapes."""
+
+    number: int
+    """Keeps it from being merged with another."""
+
+
+@dataclass(frozen=True)
+class SoftmaxMatmul(Primitive):
+    """`softmax(left) @ right`, along the last axis of `left`, which comes from `Scores`."""
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return Matmul().infer(Softmax(operands[0].rank - 1).infer(operands[0]), operands[1])
+
+    def evaluate(self, *operands: Array) -> Array:
+        return Matmul().evaluate(Softmax(-1).evaluate(operands[0]), operands[1])
 
 
 @dataclass(frozen=True)

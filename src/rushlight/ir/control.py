@@ -33,6 +33,9 @@ def _result_types(region: Graph, operands: Sequence[TensorType]) -> tuple[Tensor
 class Control(Primitive):
     """The base of the primitives that hold regions."""
 
+    def regions(self) -> list[Graph]:
+        return [value for value in self.attributes().values() if isinstance(value, Graph)]
+
     @property
     def has_effect(self) -> bool:
         return any(node.op.has_effect for graph in self.regions() for node in graph.nodes)

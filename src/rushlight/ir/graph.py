@@ -6,10 +6,11 @@ A value points to the node that made it, so building needs no builder: `apply` m
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, cast
 
 from rushlight.errors import InternalError
 from rushlight.ir.sizes import Expr, Shape, Size, Symbol, bounds, known_le, symbols
@@ -50,14 +51,19 @@ class Primitive:
         return ()
 
     def attributes(self) -> dict[str, Any]:
-        return {f.name: getattr(self, f.name) for f in fields(self) if f.repr}
+        return {name: getattr(self, name) for name in _attribute_names(cast(Any, type(self)))}
 
     def defined(self) -> Iterable[Symbol]:
         """The symbols that it gives values to."""
         return ()
 
     def regions(self) -> list[Graph]:
-        return [value for value in self.attributes().values() if isinstance(value, Graph)]
+        return []
+
+
+@functools.cache
+def _attribute_names(kind: Any) -> list[str]:
+    return [field.name for field in fields(kind) if field.repr]
 
 
 class IllegalError(InternalError):
@@ -167,7 +173,8 @@ def sizes_within(attribute: object) -> Iterator[Expr]:
         yield from sizes_within(attribute.shape)
     elif isinstance(attribute, tuple):
         for item in attribute:
-            yield from sizes_within(item)
+            if type(item) is not int:
+                yield from sizes_within(item)
     elif isinstance(attribute, Graph):
         yield from sizes_within(tuple(value.type for value in attribute.inputs))
         for node in attribute.nodes:

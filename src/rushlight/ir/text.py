@@ -1,5 +1,6 @@
 """The Graph as text."""
 
+import functools
 import json
 import re
 import textwrap
@@ -24,6 +25,11 @@ def _attribute(value: object) -> str:
     return str(value)
 
 
+@functools.cache
+def _snake_case(name: str) -> str:
+    return re.sub(r"(?<!^)(?=[A-Z])", "_", name).lower()
+
+
 def _call(node: Node, operands: list[str]) -> str:
     match node.op:
         case Map(function):
@@ -31,7 +37,7 @@ def _call(node: Node, operands: list[str]) -> str:
         case Constant(array=array):
             short = array.size <= _LONGEST_PRINTED_CONSTANT
             return f"constant({widened(array).tolist() if short else '...'})"
-    name = re.sub(r"(?<!^)(?=[A-Z])", "_", type(node.op).__name__).lower()
+    name = _snake_case(type(node.op).__name__)
     attributes = [f"{key}={_attribute(value)}" for key, value in node.op.attributes().items()]
     return f"{name}({', '.join(operands + attributes)})"
 

@@ -1,4 +1,4 @@
-"""Lowers matrix products, convolutions and attention.
+"""Lowers matrix products and convolutions.
 
 One that has too little reuse to fill a register tile, such as a depthwise convolution, becomes a
 plain reduction.
@@ -11,17 +11,13 @@ from typing import NamedTuple
 
 from rushlight.ir import ops, sizes
 from rushlight.ir import primitives as p
-from rushlight.ir.composites import ArgReduce, Attention, MeanVar, Softmax, Sort
-from rushlight.ir.control import Call
-from rushlight.ir.graph import Node, Value
+from rushlight.ir.graph import Value
 from rushlight.ir.shapes import dense_strides, unflatten
 from rushlight.ir.sizes import Axis, Shape, Size
-from rushlight.ir.types import DType
 from rushlight.loops.builder import NestBuilder, converted, run_stride, strides_like
 from rushlight.loops.elements import guarded, within, zero
 from rushlight.loops.expressions import Apply, Expression, Load, unconverted
 from rushlight.loops.nests import (
-    AttentionNest,
     Axes,
     Contraction,
     WinogradNest,
@@ -62,7 +58,7 @@ class _Side(NamedTuple):
     """An operand of a matrix product."""
 
     value: Value
-    index: Shape
+    at: Shape
     own: Size
     """The result's axis that it alone moves along; 0 if it is a vector."""
     element: Expression
@@ -119,9 +115,9 @@ def matmul(nests: NestBuilder, result: Value) -> None:
     if not isinstance(row, Axis):
         axes = (*axes, row := Axis("row", 1))
     elif not merit(rows)[0]:
-        factor = nests.copy(rows.value, innermost=rows.index.index(k)).at(rows.index)
+        factor = nests.copy(rows.value, innermost=rows.at.index(k)).at(rows.at)
     elif not rows_stay:
-        factor = nests.strided(rows.value, rows.index, (row,), inner)
+        factor = nests.strided(rows.value, rows.at, (row,), inner)
     assert isinstance(columns.own, Axis)
     nests.steps.append(
         Contraction(
@@ -269,43 +265,3 @@ def convolution(nests: NestBuilder, op: p.Convolution, result: Value) -> None:
             source=nests.source,
         )
     )
-
-
-def claims(node: Node) -> bool:
-    """Whether a node is lowered as it is. An attention must have the sizes that its nest needs."""
-    if isinstance(node.op, Attention):
-        return all(size not in (0, 1) for x in node.operands[:3] for size in x.shape[2:])
-    if isinstance(node.op, Sort):
-        return node.operands[0].dtype is DType.i64 and not node.op.descending
-    return not isinstance(node.op, ArgReduce | MeanVar | Softmax | Call)
-
-
-def attention(nests: NestBuilder, node: Node, keep_log_sums: bool) -> None:
-    assert isinstance(node.op, Attention)
-    (query, key, value, scale, *bias), (result, log_sums) = node.operands, node.results
-    axes, index = axes_over(result.shape, "i")
-    (batch, head, *_), (query_axis, value_axis) = index, axes[-2:]
-    key_axis, depth_axis = Axis("r0", key.shape[2]), Axis("r1", key.shape[3])
-    shared = head // (query.shape[1] // key.shape[1])
-    queries = nests.elements.read(query, (batch, head, query_axis, depth_axis))
-    # Laid out like the query, the result's heads merge again without a copy.
-    strides = strides_like(result.shape, (batch, head, query_axis, depth_axis), queries)
-    nest = AttentionNest(
-        axes=axes,
-        query_axis=query_axis,
-        key_axis=key_axis,
-        depth_axis=depth_axis,
-        value_axis=value_axis,
-        query=converted(queries, result.dtype),
-        key=nests.strided(key, (batch, shared, key_axis, depth_axis), (key_axis,), (depth_axis,)),
-        value=nests.strided(
-            value, (batch, shared, key_axis, value_axis), (key_axis,), (value_axis,)
-        ),
-        scale=nests.elements.read(scale, ()),
-        bias=nests.elements.read(bias[0], (batch, head, query_axis, key_axis)) if bias else None,
-        causal=node.op.causal,
-        write=nests.allocate(result, strides).at(index),
-        log_sums=nests.allocate(log_sums).at(index[:3]) if keep_log_sums else None,
-        source=nests.source,
-    )
-    nests.steps.append(nest)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from rushlight.errors import InternalError
 from rushlight.ir import ops, sizes
 from rushlight.ir import primitives as p
-from rushlight.ir.composites import SearchSorted
+from rushlight.ir.composites import Scores, SearchSorted
 from rushlight.ir.graph import Value
 from rushlight.ir.pointwise import Bitcast, Convert, Map, Select
 from rushlight.ir.shapes import dense_strides, flatten, unflatten
@@ -21,6 +21,7 @@ from rushlight.loops.expressions import (
     Index,
     Literal,
     Lookup,
+    Score,
     Search,
     undecided,
 )
@@ -154,6 +155,8 @@ class Elements:
                 return pointwise("convert")
             case Bitcast():
                 return pointwise("bitcast")
+            case Scores():
+                return Score(dtype)
             case p.Constant(array=array):
                 return Literal(dtype, dtype.round(array.item()))
             case p.Iota(axis=axis):

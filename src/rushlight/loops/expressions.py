@@ -73,6 +73,11 @@ class Load(Expression):
 
 
 @dataclass(frozen=True, eq=False, slots=True)
+class Score(Expression):
+    """The product of a query and a key, which an attention has just computed."""
+
+
+@dataclass(frozen=True, eq=False, slots=True)
 class Apply(Expression):
     """A pointwise function of the Graph, or "select", "convert", "bitcast" or "term".
 

@@ -4,7 +4,7 @@ from collections import Counter
 
 from rushlight.ir import primitives as p
 from rushlight.ir import sizes
-from rushlight.ir.composites import Attention, SearchSorted
+from rushlight.ir.composites import Attention, Scores, SearchSorted, SoftmaxMatmul
 from rushlight.ir.effects import Extern
 from rushlight.ir.graph import Graph, Node, Value
 from rushlight.ir.pointwise import FUNCTIONS, Convert, Map, Pointwise
@@ -30,7 +30,7 @@ def written_in_pieces(node: Node) -> bool:
 
 
 def can_inline(node: Node) -> bool:
-    sources = p.Iota | p.SizeValue | Pointwise | p.Movement | SearchSorted
+    sources = p.Iota | p.SizeValue | Pointwise | p.Movement | SearchSorted | Scores
     return isinstance(node.op, sources) and not written_in_pieces(node)
 
 
@@ -66,6 +66,8 @@ def _repeats(node: Node, position: int) -> bool:
             return position == 1
         case SearchSorted():
             return position == 0
+        case SoftmaxMatmul():
+            return position == 1
         case p.Matmul() | p.Convolution():
             return not isinstance(operand.op, Convert)
     return isinstance(node.op, p.ReduceWindow | Attention | Extern)

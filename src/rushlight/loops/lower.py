@@ -5,13 +5,15 @@ from __future__ import annotations
 from rushlight.errors import InternalError
 from rushlight.ir import ops, sizes
 from rushlight.ir import primitives as p
-from rushlight.ir.composites import Attention, Sort
+from rushlight.ir.composites import ArgReduce, Attention, MeanVar, Softmax, SoftmaxMatmul, Sort
+from rushlight.ir.control import Call
 from rushlight.ir.effects import Check, Extern
 from rushlight.ir.graph import Graph, Layout, Node, Value, reachable
 from rushlight.ir.shapes import dense_strides
 from rushlight.ir.sizes import Axis, Shape, Size
 from rushlight.ir.types import Array, DType
 from rushlight.loops import contractions
+from rushlight.loops.attention import attention, softmax_matmul
 from rushlight.loops.builder import NestBuilder, strides_like
 from rushlight.loops.dependences import Indexed, reads
 from rushlight.loops.elements import interleaved, lookup_axes, stepped
@@ -28,6 +30,15 @@ from rushlight.loops.nests import (
     Sorting,
     axes_over,
 )
+
+
+def claims(node: Node) -> bool:
+    """Whether a node is lowered as it is. An attention must have the sizes that its nest needs."""
+    if isinstance(node.op, Attention):
+        return all(size not in (0, 1) for x in node.operands[:3] for size in x.shape[2:])
+    if isinstance(node.op, Sort):
+        return node.operands[0].dtype is DType.i64 and not node.op.descending
+    return not isinstance(node.op, ArgReduce | MeanVar | Softmax | Call)
 
 
 def lower(graph: Graph, layout: Layout) -> LoopProgram:
@@ -126,7 +137,9 @@ def _lower_node(nests: NestBuilder, node: Node, used: set[Value]) -> None:
         case p.Convolution() as op:
             contractions.convolution(nests, op, node.results[0])
         case Attention():
-            contractions.attention(nests, node, keep_log_sums=node.results[1] in used)
+            attention(nests, node, keep_log_sums=node.results[1] in used)
+        case SoftmaxMatmul():
+            softmax_matmul(nests, node.results[0])
         case Check() as op:
             axes, index = axes_over(node.operands[0].shape, "r")
             holds = nests.elements.read(node.operands[0], index)

@@ -154,7 +154,7 @@ class WinogradNest(Contraction):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class AttentionNest(Nest):
-    """`ir.composites.Attention`. The key and the value move by fixed strides along their axes."""
+    """The key and the value move by fixed strides along their axes."""
 
     query_axis: Axis
     key_axis: Axis
@@ -163,14 +163,16 @@ class AttentionNest(Nest):
     query: Expression
     key: Load
     value: Load
-    scale: Expression
-    bias: Expression | None
+    score: Expression
+    """What goes into the softmax. It holds one `Score`."""
     causal: bool
+    safe: bool
+    """Whether a query that sees no key gives zeros, and not NaNs."""
     log_sums: Load | None
 
     @property
     def expressions(self) -> tuple[Expression, ...]:
-        return (self.query, self.key, self.value, self.scale, *filter(None, [self.bias]))
+        return self.query, self.key, self.value, self.score
 
     @property
     def written(self) -> tuple[Buffer, ...]:

@@ -34,6 +34,8 @@ class _NestPrinter:
         match node:
             case e.Literal(dtype, value):
                 return f"{value}:{dtype}"
+            case e.Score():
+                return "score"
             case e.Index(size=size):
                 return f"index({size})"
             case e.Load(buffer=buffer, index=index):
@@ -77,7 +79,7 @@ def _nest_text(nest: n.Nest, name: Namer) -> str:
             )
         case n.AttentionNest():
             operands = ", ".join(map(show, nest.expressions))
-            body = f"{'causal_' * nest.causal}attention({operands})"
+            body = f"{'causal_' * nest.causal}{'safe_' * nest.safe}attention({operands})"
             body += f" over {_loops([nest.key_axis, nest.depth_axis])}"
             body += f" and {show(nest.log_sums)}" if nest.log_sums else ""
     return "; ".join([*show.definitions, f"{show(nest.write)} = {body}"])

@@ -16,7 +16,7 @@ from rushlight.ir import sizes
 from rushlight.ir.sizes import Axis, Size
 from rushlight.ir.types import DType
 from rushlight.loops.dependences import symbols_of
-from rushlight.loops.expressions import Apply, Buffer, Load
+from rushlight.loops.expressions import Buffer, Load, Score, walk
 from rushlight.loops.nests import AttentionNest, Kernel, Tiling, count, extents
 from rushlight.targets.cpu import arithmetic, maths
 from rushlight.targets.cpu.access import Lanes
@@ -31,7 +31,7 @@ from rushlight.targets.cpu.tasks import Tasks
 
 _QUERY_BLOCK = 32
 _KEY_BLOCK = 144
-_ROWS_AT_ONCE = 4
+_ROWS_AT_ONCE, _FEW_STEPS = 4, 8
 
 
 def _higher(first: Register, second: Register) -> Register:
@@ -97,8 +97,10 @@ class _Attention:
         self.scores = block(_KEY_BLOCK + height)
         self.mixed = block(nest.value_axis.extent + height)
         self.peaks, self.sums = block(1), block(1)
-        self.bias_varies = nest.bias is not None and nest.query_axis in symbols_of(nest.bias)
-        """Whether it differs from query to query, which one that hides padding does not."""
+        steps = list(walk([nest.score]))
+        (self.raw,) = (node for node in steps if isinstance(node, Score))
+        self.in_own_pass = nest.query_axis in symbols_of(nest.score) or len(steps) > _FEW_STEPS
+        """Otherwise the softmax works a score out as it reads it, as with a mask for padding."""
 
     def _columns(self, queries: Span) -> Iterator[tuple[Size, Point]]:
         """Each vector of queries, whole: the lanes past the last query hold harmless numbers."""
@@ -141,7 +143,8 @@ class _Attention:
                 (keys.count, depth.count, queries.count),
                 0,
             )
-            self._add_bias(point, queries, keys)
+            if self.in_own_pass:
+                self._rewrite_scores(point, queries, keys)
             self._softmax(point, queries, keys)
             value = Matrix(
                 evaluate.pointer(nest.value, corner),
@@ -163,17 +166,15 @@ class _Attention:
         result = self.mixed.cell(values.axis, queries.axis - queries.start)
         run_epilogue(evaluate, kernel, result, point, [queries, values])
 
-    def _add_bias(self, point: Point, queries: Span, keys: Span) -> None:
-        """Also scales the scores, which otherwise the softmax does as it reads them."""
-        nest, evaluate = self.nest, self.evaluate
-        if nest.bias is not None and self.bias_varies:
-            cell = self.scores.cell(keys.axis - keys.start, queries.axis - queries.start)
-            biased = Apply(
-                self.dtype, "add", (Apply(self.dtype, "mul", (cell, nest.scale)), nest.bias)
-            )
-            tiling = Tiling(queries.axis, keys.axis)
-            for inner in sweep(evaluate, point, [keys, queries], tiling, self.lanes, [nest.bias]):
-                evaluate.store(cell, evaluate(biased, inner), inner, spill=True)
+    def _score(self, raw: Register, point: Point) -> Register:
+        point.known[self.raw] = raw
+        return self.evaluate(self.nest.score, point)
+
+    def _rewrite_scores(self, point: Point, queries: Span, keys: Span) -> None:
+        evaluate, tiling = self.evaluate, Tiling(queries.axis, keys.axis)
+        cell = self.scores.cell(keys.axis - keys.start, queries.axis - queries.start)
+        for at in sweep(evaluate, point, [keys, queries], tiling, self.lanes, [self.nest.score]):
+            evaluate.store(cell, self._score(evaluate(cell, at), at), at, spill=True)
 
     def _exp(self, x: Register) -> Register:
         return (
@@ -185,17 +186,12 @@ class _Attention:
     def _softmax(self, point: Point, queries: Span, keys: Span) -> None:
         """Turn a block of scores into weights, and shrink the earlier ones if the peak rose."""
         b, nest, indices = self.builder, self.nest, self.indices
-        scale = self.evaluate(nest.scale, point.moved({}))
         for column, at in self._columns(queries):
 
             def score(row: Size, column: Size = column, at: Point = at) -> Register:
                 value = self.scores.get(row, column, at)
-                if not self.bias_varies:
-                    value *= scale
-                    if nest.bias is not None:
-                        value += self.evaluate(
-                            nest.bias, point.moved({keys.axis: keys.start + row})
-                        )
+                if not self.in_own_pass:
+                    value = self._score(value, point.moved({keys.axis: keys.start + row}))
                 if nest.causal:
                     seen = indices.not_negative(queries.start + column - keys.start - row)
                     return b.select(seen, value, -math.inf)
@@ -248,7 +244,10 @@ class _Attention:
         b, evaluate = self.builder, self.evaluate
         for column, at in self._columns(queries):
             total = self.sums.get(0, column, at)
-            self._scale_mixed(column, b.select(total.equals(0.0), 1.0, 1.0 / total), at)
+            factor = (
+                b.select(total.equals(0.0), 1.0, 1.0 / total) if self.nest.safe else 1.0 / total
+            )
+            self._scale_mixed(column, factor, at)
         if self.nest.log_sums is not None:
             for at in vectors(self.indices, point, queries, self.lanes):
                 total, peak = (

@@ -1,0 +1,79 @@
+"""Lowers attention: PyTorch's own op, and the form that is recognised in what users write."""
+
+from __future__ import annotations
+
+from rushlight.ir.composites import Attention, Scores
+from rushlight.ir.graph import Node, Value, reachable
+from rushlight.ir.sizes import Axis
+from rushlight.loops.builder import NestBuilder, converted, strides_like
+from rushlight.loops.elements import reshaped_index
+from rushlight.loops.expressions import Apply, Expression, Score
+from rushlight.loops.nests import AttentionNest, axes_over
+
+
+def attention(nests: NestBuilder, node: Node, keep_log_sums: bool) -> None:
+    assert isinstance(node.op, Attention)
+    (query, key, value, scale, *bias), (result, log_sums) = node.operands, node.results
+    axes, index = axes_over(result.shape, "i")
+    (batch, head, *_), (query_axis, value_axis) = index, axes[-2:]
+    key_axis, depth_axis = Axis("r0", key.shape[2]), Axis("r1", key.shape[3])
+    shared, dtype, read = (
+        head // (query.shape[1] // key.shape[1]),
+        result.dtype,
+        nests.elements.read,
+    )
+    queries = read(query, (batch, head, query_axis, depth_axis))
+    score: Expression = Apply(dtype, "mul", (Score(dtype), read(scale, ())))
+    if bias:
+        score = Apply(dtype, "add", (score, read(bias[0], (batch, head, query_axis, key_axis))))
+    # Laid out like the query, the result's heads merge again without a copy.
+    strides = strides_like(result.shape, (batch, head, query_axis, depth_axis), queries)
+    nest = AttentionNest(
+        axes=axes,
+        query_axis=query_axis,
+        key_axis=key_axis,
+        depth_axis=depth_axis,
+        value_axis=value_axis,
+        query=converted(queries, dtype),
+        key=nests.strided(key, (batch, shared, key_axis, depth_axis), (key_axis,), (depth_axis,)),
+        value=nests.strided(
+            value, (batch, shared, key_axis, value_axis), (key_axis,), (value_axis,)
+        ),
+        score=score,
+        causal=node.op.causal,
+        safe=True,
+        write=nests.allocate(result, strides).at(index),
+        log_sums=nests.allocate(log_sums).at(index[:3]) if keep_log_sums else None,
+        source=nests.source,
+    )
+    nests.steps.append(nest)
+
+
+def softmax_matmul(nests: NestBuilder, result: Value) -> None:
+    scores, value = result.operands
+    inlined = reachable(
+        [scores.node], stop=lambda node: not nests.elements.buffers.keys().isdisjoint(node.results)
+    )
+    (product,) = (node for node in inlined if isinstance(node.op, Scores))
+    query, key = product.operands
+    axes, index = axes_over(result.shape, "i")
+    batch, (query_axis, value_axis) = index[:-2], axes[-2:]
+    depth_axis, key_axis = Axis("r1", key.shape[-2]), Axis("r0", key.shape[-1])
+    head = reshaped_index(batch, result.shape[:-2], query.shape[:-2])
+    nest = AttentionNest(
+        axes=axes,
+        query_axis=query_axis,
+        key_axis=key_axis,
+        depth_axis=depth_axis,
+        value_axis=value_axis,
+        query=converted(nests.elements.read(query, (*head, query_axis, depth_axis)), result.dtype),
+        key=nests.strided(key, (*head, depth_axis, key_axis), (key_axis,), (depth_axis,)),
+        value=nests.strided(value, (*batch, key_axis, value_axis), (key_axis,), (value_axis,)),
+        score=nests.elements.read(scores, (*batch, query_axis, key_axis)),
+        causal=False,
+        safe=False,
+        write=nests.allocate(result).at(index),
+        log_sums=None,
+        source=nests.source,
+    )
+    nests.steps.append(nest)

@@ -1,0 +1,43 @@
+"""Products whose weights are laid out beforehand, and the same products when they are not."""
+
+import functools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from graphs import RandomProduct, WithFrozenInputs, compile_for_cpu
+
+import rushlight
+from rushlight.loops.nests import WinogradNest
+
+
+@pytest.mark.parametrize("frozen", [True, False])
+def test_random_products_agree_with_the_interpreter(frozen, machine, request):
+    compile = functools.partial(WithFrozenInputs, frozen=[1]) if frozen else compile_for_cpu
+    for number in range(request.config.getoption("graphs") // (16 if frozen else 32)):
+        seed = number * 100 + machine.vector_bytes + frozen
+        try:
+            RandomProduct(seed).check(2, compile)
+        except Exception as error:
+            error.add_note(f"RandomProduct({seed})")
+            raise
+
+
+@pytest.fixture
+def winograd(loop_programs):
+    layer = torch.nn.Conv2d(64, 40, 3, padding=1).requires_grad_(False)
+    executable = rushlight.export(layer, (torch.zeros(1, 64, 15, 18),)).compile()
+    assert any(isinstance(step.anchor, WinogradNest) for step in loop_programs[0].steps)
+    return layer, executable
+
+
+def test_winograd_keeps_the_accuracy_contract_and_eagers_infinities(winograd):
+    layer, executable = winograd
+    for offset in (0, 3, 1000):
+        x = torch.randn(1, 64, 15, 18) + offset
+        exact = F.conv2d(x.double(), layer.weight.double(), layer.bias.double(), padding=1)
+        ours, eager = ((f(x) - exact).abs().max() for f in (executable, layer))
+        assert ours <= max(8 * eager, 1e-6 * exact.abs().max())
+    x = torch.randn(1, 64, 15, 18)
+    x[0, 3, 4, 5], x[0, 9, 14, 17], x[0, 60, 9, 0] = torch.inf, -torch.inf, torch.nan
+    torch.testing.assert_close(executable(x), layer(x), equal_nan=True)
