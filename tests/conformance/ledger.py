@@ -52,20 +52,21 @@ def table(results):
     for case, outcome in sorted(results.items()):
         on_cpu = results.get(case._replace(target="cpu", sizes="static"), Outcome("pass"))
         excused = is_left_out(case.entry) or (case.target != "cpu" and on_cpu.kind != "pass")
-        benign = outcome.kind in ("pass", "unsupported")
+        benign = outcome.kind in ("pass", "empty", "unsupported")
         kind = "left out" if outcome.kind == "untraceable" or (excused and benign) else outcome.kind
         database = "ModuleInfo" if case.entry.startswith("module.") else "OpInfo"
         sweeps[database, *case[:3]][kind] += 1
     lines = [
-        "| Database | Target | Sizes | Dtype | Pass | Unsupported"
+        "| Database | Target | Sizes | Dtype | Pass | But for empty samples | Unsupported"
         " | Consumer's fault | Wrong or crashed | Left out |",
-        "|---" * 9 + "|",
+        "|---" * 10 + "|",
     ]
     for sweep, counts in sorted(sweeps.items(), key=lambda item: item[0][0], reverse=True):
         counted = max(counts.total() - counts["left out"], 1)
         share = f"{counts['pass']} ({counts['pass'] / counted:.1%})"
         bad = counts["wrong"] + counts["error"] + counts["crash"]
-        cells = *sweep, share, counts["unsupported"], counts["consumer"], bad, counts["left out"]
+        others = (counts[kind] for kind in ("empty", "unsupported", "consumer"))
+        cells = *sweep, share, *others, bad, counts["left out"]
         lines.append(f"| {' | '.join(map(str, cells))} |")
     return "\n".join(lines)
 

@@ -59,7 +59,7 @@ def arange_to(*_: Any, out: TensorType) -> Value:
 
 @rule(aten.linspace.default)
 def linspace(start: Operand, end: Operand, count: Size, *_: Any, out: TensorType) -> Value:
-    wide = out.dtype.compute if out.dtype.is_float else DType.f64
+    wide = out.dtype if out.dtype.is_float else DType.f64  # Eager rounds each step to a half type.
     first, last = (ops.convert(ops.as_value(x, out.dtype), wide) for x in (start, end))
     step = ops.div(ops.sub(last, first), sizes.maximum(count - 1, 1))
     position = ops.iota(out.shape)

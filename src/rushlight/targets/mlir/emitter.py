@@ -82,6 +82,9 @@ class Emitter(SizeWriter):
 
     # What a dialect supplies
 
+    def check_signature(self, graph: Graph, names: Sequence[str]) -> None:
+        """Raises `UnsupportedError` for an argument or a result that the dialect cannot have."""
+
     @classmethod
     def legalise(cls, graph: Graph) -> Graph:
         """The graph in primitives that `emit` takes. Raises `UnsupportedError` if there is none."""

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from rushlight.errors import UnsupportedError
 from rushlight.ir import ops, sizes
 from rushlight.ir import primitives as p
 from rushlight.ir.composites import ArgReduce
@@ -59,6 +60,15 @@ class Tosa(Emitter):
         """For each i64 tensor that was widened from an i32 one, that one."""
         self._exact: set[Value] = set()
         """The values that are rounded or compared, by themselves or after further steps."""
+
+    def check_signature(self, graph: Graph, names: Sequence[str]) -> None:
+        labelled = [*zip(names, graph.inputs, strict=False)]
+        labelled += [("a weight", value) for value in graph.inputs[len(names) :]]
+        labelled += [(f"result {k}", value) for k, value in enumerate(graph.outputs)]
+        for label, value in labelled:
+            if value.dtype in (DType.f64, DType.u64) or 0 in value.shape:
+                lacks = "empty tensors" if 0 in value.shape else value.dtype
+                raise UnsupportedError(f"TOSA has no {lacks}, and {label} is {value.type}")
 
     @classmethod
     def legalise(cls, graph: Graph) -> Graph:

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from rushlight.dump import Dump
-from rushlight.errors import UnsupportedError
 from rushlight.ir import ops
 from rushlight.ir.binding import inline
 from rushlight.ir.graph import Graph, Value
@@ -41,8 +40,7 @@ def write_mlir(
     given = graph.inputs[: len(names)]
     module.comments += [f"{name}: {value.type}" for name, value in zip(names, given, strict=True)]
     module.comments += [f"requires {text}" for text in guards.values()]
-    if isinstance(emitter, Tosa):
-        _refuse_beyond_tosa(graph, names)
+    emitter.check_signature(graph, names)
     graph = dump.stage("graph", verify(_with_integer_constants(graph, constants)))
     graph = dump.stage("simplify", verify(simplify(legal.without_checks(graph))))
     graph = dump.stage("legalise", verify(emitter.legalise(graph)))
@@ -97,13 +95,3 @@ def _with_integer_constants(graph: Graph, constants: Sequence[Array]) -> Graph:
         if inputs[k].dtype is DType.i64:
             operands[k] = ops.constant(array)
     return Graph.of(graph.symbols, inputs, *inline(graph, operands))
-
-
-def _refuse_beyond_tosa(graph: Graph, names: Sequence[str]) -> None:
-    labelled = [*zip(names, graph.inputs, strict=False)]
-    labelled += [("a weight", value) for value in graph.inputs[len(names) :]]
-    labelled += [(f"result {k}", value) for k, value in enumerate(graph.outputs)]
-    for label, value in labelled:
-        if value.dtype in (DType.f64, DType.u64) or 0 in value.shape:
-            lacks = "empty tensors" if 0 in value.shape else value.dtype
-            raise UnsupportedError(f"TOSA has no {lacks}, and {label} is {value.type}")
