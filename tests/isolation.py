@@ -6,9 +6,6 @@ import time
 from multiprocessing.connection import wait
 from typing import NamedTuple
 
-_JOBS_PER_WORKER = 40
-"""A fresh fork is slow until it has copied the pages that it touches, and an old one is large."""
-
 
 class Crash(NamedTuple):
     reason: str
@@ -20,13 +17,13 @@ def _serve(connection, function):
 
 
 class _Worker:
-    def __init__(self, function):
+    def __init__(self, function, jobs):
         context = multiprocessing.get_context("fork")
         self.connection, theirs = context.Pipe()
         self.process = context.Process(target=_serve, args=(theirs, function), daemon=True)
         self.process.start()
         theirs.close()
-        self.jobs_left = _JOBS_PER_WORKER
+        self.jobs_left = jobs
 
     def start(self, job, timeout):
         self.job, self.deadline = job, time.monotonic() + timeout
@@ -45,14 +42,17 @@ class _Worker:
         self.process.join()
 
 
-def isolated(function, jobs, workers, timeout):
-    """Yields each job as it ends, with `function(job)` or a `Crash`."""
+def isolated(function, jobs, workers, timeout, jobs_per_worker=40):
+    """Yields each job as it ends, with `function(job)` or a `Crash`.
+
+    A fresh fork is slow until it has copied the pages that it touches, and an old one is large.
+    """
     gc.freeze()  # Collections would otherwise walk over all of PyTorch, again and again.
     pending, idle, busy = list(jobs)[::-1], [], []
     try:
         while pending or busy:
             while pending and len(busy) < workers:
-                busy.append(idle.pop() if idle else _Worker(function))
+                busy.append(idle.pop() if idle else _Worker(function, jobs_per_worker))
                 busy[-1].start(pending.pop(), timeout)
             ready, now = wait([x.connection for x in busy], timeout=1), time.monotonic()
             for worker in [x for x in busy if x.connection in ready or now > x.deadline]:

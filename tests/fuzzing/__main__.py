@@ -1,49 +1,35 @@
-"""Fuzzes a range of seeds, each batch in a process of its own, and prints what fails, shrunk."""
+"""Fuzzes a range of seeds in worker processes, and prints what fails, shrunk."""
 
 import argparse
 import contextlib
+import functools
 import logging
-import multiprocessing
 import os
 import sys
 import warnings
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
+from isolation import Crash, isolated
 
 from fuzzing.checking import failure, shrunk
 from fuzzing.planted import PLANTED
 from fuzzing.programs import generate
 
-BATCH = 25
 
-
-def _work(connection, seeds, bug):
+def outcome(seed, bug=None):
+    """The failure or None, and the primitives that were compiled."""
+    primitives, program = set(), generate(seed)
     with PLANTED[bug]() if bug else contextlib.nullcontext():
-        for seed in seeds:
-            primitives, program = set(), generate(seed)
-            if error := failure(program, primitives=primitives):
-                error = f"{type(error).__name__}: {error}\n{program if bug else shrunk(program)}"
-            connection.send((seed, error, primitives))
-            if bug and error:
-                return
+        if error := failure(program, primitives=primitives):
+            error = f"{type(error).__name__}: {error}\n{program if bug else shrunk(program)}"
+    return error, primitives
 
 
-def outcomes(seeds, bug=None):
-    """For each seed, its failure or None, and its primitives. A crash is a failure too."""
-    found, context = [], multiprocessing.get_context("fork")
-    while len(found) < len(seeds) and not (bug and found and found[-1][1]):
-        ours, theirs = context.Pipe()
-        process = context.Process(target=_work, args=(theirs, seeds[len(found) :], bug))
-        process.start()
-        while process.is_alive() or ours.poll():
-            found += [ours.recv()] if ours.poll(0.1) else []
-        if process.exitcode:
-            seed = seeds[len(found)]
-            found.append(
-                (seed, f"the process ended with {process.exitcode}\n{generate(seed)}", set())
-            )
-    return found
+def outcomes(seeds, jobs, bug=None):
+    """A crash is a failure too."""
+    for seed, result in isolated(functools.partial(outcome, bug=bug), seeds, jobs, 600, 400):
+        crashed = isinstance(result, Crash)
+        yield seed, *((f"{result.reason}\n{generate(seed)}", set()) if crashed else result)
 
 
 def main():
@@ -57,24 +43,24 @@ def main():
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     os.environ["RUSHLIGHT_CACHE_DIR"] = os.devnull
-    failure(generate(0))  # So that no child has to import what this does.
+    failure(
+        next(x for x in map(generate, range(100)) if x.is_dynamic)
+    )  # Imports all that is needed.
     seeds = range(options.first, options.first + options.count)
     if options.plant:
-        caught = {bug: outcomes(seeds, bug)[-1] for bug in PLANTED}
-        for bug, (seed, error, _) in caught.items():
-            print(f"{bug}: {f'caught by seed {seed}' if error else 'missed'}")
-        sys.exit(not all(error for _, error, _ in caught.values()))
+        for bug in PLANTED:
+            caught = next((x for x, error, _ in outcomes(seeds, options.jobs, bug) if error), None)
+            if caught is None:
+                sys.exit(f"{bug}: missed")
+            print(f"{bug}: caught by seed {caught}")
+        return
     failures, untraced, seen = 0, 0, set()
-    batches = (seeds[k : k + BATCH] for k in range(0, len(seeds), BATCH))
-    with ThreadPoolExecutor(options.jobs) as pool:
-        for seed, error, primitives in (x for batch in pool.map(outcomes, batches) for x in batch):
-            failures, untraced, seen = (
-                failures + bool(error),
-                untraced + (not primitives),
-                seen | primitives,
-            )
-            if error or (seed + 1) % 500 == 0:
-                print(f"seed {seed}: {error or f'{failures} failures so far'}", flush=True)
+    for seed, error, primitives in outcomes(seeds, options.jobs):
+        failures += bool(error)
+        untraced += not (primitives or error)
+        seen |= primitives
+        if error or (seed + 1) % 250 == 0:
+            print(f"seed {seed}: {error or f'{failures} failures so far'}", flush=True)
     print(f"{len(seeds)} programs, {failures} failures, {untraced} that PyTorch could not trace")
     print("primitives:", *sorted(seen))
     sys.exit(failures > 0)

@@ -1,17 +1,21 @@
 """Runs a program in eager, on the interpreter and on the CPU; and shrinks one that fails."""
 
-import contextlib
 from dataclasses import replace
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
 from graphs import fenced
 from harness import Compiled, assert_same
 
+from fuzzing.recording import recorded
 from rushlight import pipeline
 from rushlight.frontend import compat
 from rushlight.frontend.tensors import DTYPES, to_tensor
 from rushlight.ir.types import TensorType
+from rushlight.passes.split import is_barrier
+
+_TARGETS = "reference", "cpu"
 
 
 def _fenced_tensor(shape, strides, dtype):
@@ -21,34 +25,42 @@ def _fenced_tensor(shape, strides, dtype):
     return to_tensor(fenced(TensorType(DTYPES[dtype], tuple(shape)), tuple(strides), {}))
 
 
-def check(program, fences=True, primitives=None):
+class _OnBothTargets:
+    """In the place of `compile_graph`, so that one capture serves the interpreter and the CPU."""
+
+    def __init__(self, primitives):
+        self.target, self.primitives, self._compile = None, primitives, pipeline.compile_graph
+
+    def __call__(self, graph, layout, target, dump):
+        self.primitives.update(getattr(x.op, "function", type(x.op).__name__) for x in graph.walk())
+        if any(map(is_barrier, graph.walk())):  # Its straight pieces come back here.
+            return self._compile(graph, layout, target, dump)
+        each = {x: self._compile(graph, layout, x, dump) for x in _TARGETS}
+        return SimpleNamespace(symbols=graph.symbols, run=lambda *x: each[self.target].run(*x))
+
+
+def check(program, primitives=None):
     """Raises if the three disagree. `primitives` gathers the names of those that were compiled."""
-    function = program.function()
-
-    def noting(graph, verify=pipeline.verify):
-        if primitives is not None:
-            primitives.update(getattr(x.op, "function", type(x.op).__name__) for x in graph.walk())
-        return verify(graph)
-
-    dynamic = any(isinstance(size, str) for _, shape, _ in program.inputs for size in shape)
-    compiled = Compiled(function, ["reference", "cpu"], dynamic)
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.no_grad())
-        stack.enter_context(mock.patch.object(pipeline, "verify", noting))
-        if fences:
-            stack.enter_context(mock.patch.object(compat, "empty_strided", _fenced_tensor))
-        for call in range(1 + dynamic):
+    function, both = program.function(), _OnBothTargets(set() if primitives is None else primitives)
+    with (
+        torch.no_grad(),
+        mock.patch.object(pipeline, "compile_graph", both),
+        mock.patch.object(compat, "empty_strided", _fenced_tensor),
+    ):
+        if program.needs_dynamo:
+            compiled = Compiled(function, "cpu", program.is_dynamic)
+        else:
+            compiled = recorded(function, program.arguments(0))
+        for call in range(1 + program.is_dynamic):
             theirs = program.arguments(call)
             expected = function(*theirs)
-            for compiled.target in ("reference", "cpu"):
-                ours = program.arguments(call)
-                if fences:
-                    ours = [_fenced_tensor(x.shape, x.stride(), x.dtype).copy_(x) for x in ours]
-                assert_same(
-                    (compiled(*ours), ours),
-                    (expected, theirs),
-                    msg=lambda text: f"{compiled.target}: {text}",
-                )
+            for both.target in _TARGETS:
+                ours = [
+                    _fenced_tensor(x.shape, x.stride(), x.dtype).copy_(x)
+                    for x in program.arguments(call)
+                ]
+                actual = compiled(*ours), ours
+                assert_same(actual, (expected, theirs), msg=lambda text: f"{both.target}: {text}")
 
 
 def failure(program, **settings):

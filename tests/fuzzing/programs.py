@@ -4,8 +4,11 @@ Their values are small whole numbers, so that no order of summing changes a resu
 is close. Functions that round come last, and nothing reads what they give.
 """
 
+import ast
 import copy
+import functools
 import random
+import re
 import warnings
 from dataclasses import dataclass
 
@@ -58,8 +61,8 @@ _INDEXING = """
     {x}.gather({d}, {y}.long() % {x}.shape[{d}]) | {x}[{y}.long() % {x}.shape[0]]
     {x}.float().scatter_add({d}, {y}.long() % {x}.shape[{d}], {y}.float()) % 5
     {x}.scatter_reduce({d}, {y}.long() % {x}.shape[{d}], {y}.to({x}.dtype), 'amax')
-    {x}[{y} > 0].float().sum() % 5
 """
+_SIZED_BY_DATA = "{x}[{y} > 0].float().sum() % 5"
 _WRITES = """
     {x}.neg_() | {x}.clamp_(max={p}) | {x}.copy_({y}.clone()) | {x}.masked_fill_({y} > 0, {p})
     {x}[..., {k}:].fill_({p}) | {x}[::{p}].copy_({x}[::{p}].flip(0)) | {x}.select({d}, {k}).zero_()
@@ -100,6 +103,19 @@ class Program:
         lines += [f"    {name} = {expression}" for name, expression in self.statements]
         return "\n".join([*lines, f"    return [{', '.join(self.results)}]"])
 
+    @property
+    def is_dynamic(self):
+        return any(isinstance(size, str) for _, shape, _ in self.inputs for size in shape)
+
+    @property
+    def needs_dynamo(self):
+        """Some size varies, or depends on data."""
+        return self.is_dynamic or any("> 0]" in expression for _, expression in self.statements)
+
+    @property
+    def op_count(self):
+        return sum(_op_count(expression) for _, expression in self.statements)
+
     def function(self):
         scope = {"torch": torch, "F": F}
         exec(compile(str(self), "<program>", "exec"), scope)
@@ -116,19 +132,27 @@ class Program:
         return made
 
 
+@functools.cache
+def _op_count(expression):
+    """Its calls, operators and subscripts, but for those on sizes and numbers."""
+    text = re.sub(r"\.shape\[.*?\]|-(?=\d)", "", expression)
+    kinds = ast.Call | ast.BinOp | ast.UnaryOp | ast.Compare | ast.Subscript
+    return sum(isinstance(node, kinds) for node in ast.walk(ast.parse(text)))
+
+
 def _is_tame(x):
     return x.dim() <= 5 and x.numel() <= _MOST_ELEMENTS and bool((x.double().abs() <= 256).all())
 
 
 def generate(seed, fewest=5, most=40):
     r = random.Random(seed)
-    # Only some are dynamic, since PyTorch takes several times as long to trace those.
-    extents = [*_EXTENTS, *"aaaaaabbbbbb" * (r.random() < 0.3), *[0] * (r.random() < 0.2)]
+    # Only some are dynamic, since PyTorch takes ten times as long to trace those.
+    extents = [*_EXTENTS, *"aaaaaabbbbbb" * (r.random() < 0.12), *[0] * (r.random() < 0.2)]
     shape = [r.choice(extents) for _ in range(r.choice([1, 2, 2, 3, 3, 3, 4]))]
     shapes = [[size if r.random() < 0.85 else 1 for size in shape] for _ in range(r.randint(0, 2))]
     inputs = [(r.choice(_DTYPES), s, r.random() < 0.2) for s in (shape, *shapes)]
     sizes = [{"a": r.choice([4, 6, 12]), "b": r.choice([5, 10, 19])} for _ in range(2)]
-    program, length = Program(inputs, [], [], sizes), r.randint(fewest, most)
+    program, length = Program(inputs, [], [], sizes), r.randint(fewest + 2, most)
     scopes = [
         {"torch": torch, "F": F} | {f"x{k}": x for k, x in enumerate(program.arguments(call))}
         for call in range(2)
@@ -148,6 +172,8 @@ def generate(seed, fewest=5, most=40):
             p=r.randint(1, 3),
             dtype=r.choice(_DTYPES[:-1]),
         )
+        if program.op_count + _op_count(expression) > length:
+            return None
         try:
             # A write is tried on copies first, since it may fail in just one of the calls.
             trials = [copied(scope) if writes else scope for scope in scopes]
@@ -168,11 +194,13 @@ def generate(seed, fewest=5, most=40):
         return name
 
     with warnings.catch_warnings(action="ignore"):
+        families = _FAMILIES + [[_SIZED_BY_DATA]] * 2 * (r.random() < 0.04)
         for _ in range(length * 20):
-            if len(program.statements) < length - 1 and (
-                name := attempt(r.choice(r.choice(_FAMILIES)))
-            ):
+            if program.op_count >= length - 2 - length // 8:
+                break
+            if name := attempt(r.choice(r.choice(families))):
                 names.append(name)
+        length = most
         last = attempt(r.choice(_templates(_LAST)), last=True)
     used = " ".join(expression for _, expression in program.statements).replace(".", " ").split()
     unread = [name for name in names[len(inputs) :] if name not in used]

@@ -5,9 +5,9 @@ from fuzzing.planted import PLANTED
 from fuzzing.programs import Program, generate
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(12))
 def test_random_programs(seed):
-    check(generate(seed, most=20))
+    check(generate(seed))
 
 
 def test_a_failure_is_shrunk():
