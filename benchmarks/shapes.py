@@ -50,13 +50,13 @@ def _one_dnn(layer: nn.Module, x: torch.Tensor) -> contenders.Call:
 
 
 def measured(name: str, layer: nn.Module, x: torch.Tensor, rounds: int) -> dict[str, Any]:
-    workload, expected = Workload(layer, (x,), layer), layer(x)
+    workload, expected = Workload(layer.forward, (x,), layer), layer(x)
     torch.compiler.reset()
     calls = {
         "Eager": functools.partial(layer, x),
         "oneDNN": _one_dnn(layer, x),
         "Rushlight": contenders.compiled(workload, "rushlight"),
-        "Rushlight frozen": contenders.compiled(workload, "rushlight", freeze=True),
+        "Rushlight exported": contenders.exported(workload),
     }
     for call in calls.values():
         torch.testing.assert_close(call(), expected, rtol=1e-4, atol=1e-4)
@@ -65,7 +65,7 @@ def measured(name: str, layer: nn.Module, x: torch.Tensor, rounds: int) -> dict[
     return {
         "Shape": name,
         **rates,
-        "Frozen, × oneDNN": timing.speed(times["Rushlight frozen"], times["oneDNN"]),
+        "Exported, × oneDNN": timing.speed(times["Rushlight exported"], times["oneDNN"]),
     }
 
 

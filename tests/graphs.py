@@ -368,9 +368,14 @@ class RandomProduct(RandomGraph):
             geometry, features = ((1, 1), (1, 1), *margins), r.choice([32, 70, 130])
         else:
             window, geometry = self.windows(r.choice([1, 2, 2, 2, 3]))
-            groups, channels = r.choice([(1, 1), (1, 3), (1, 16), (1, 37), (3, 20), (20, 1)])
-            features = groups * r.choice([1, 8, 20] if groups > 1 else [8, 20, 70])
-        space = [self.size(5, 12, 13, 24) for _ in window[:2]] + [3] * len(window[2:])
+            groups, channels = r.choice(
+                [(1, 1), (1, 3), (1, 16), (1, 37), (3, 20), (20, 1), (75, 1), (9, 2), (5, 8)]
+            )
+            features = groups * r.choice(
+                [1, 20, channels, channels, 4] if groups > 1 else [8, 20, 70]
+            )
+        space = [3] * len(window[2:]) + [self.size(5, 12, 14, 27) for _ in window[:2]]
+        space[-1] = 150 if len(window) == 1 and r.random() < 0.5 else space[-1]
         space = [n if isinstance(n, int) else n + 1 for n in space]
         x = self.input([r.choice([1, 1, 2, 3]), groups * channels, *space])
         weight = self.input([features, channels, *window])

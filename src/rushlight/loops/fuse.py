@@ -214,6 +214,7 @@ def _correspondence(
     axes: Axes, offset: Size, targets: Axes, target_offset: Size
 ) -> dict[Axis, Size] | None:
     """A one-to-one map from the points of `axes` to those of `targets`, in memory order."""
+    targets = tuple(axis for axis in targets if axis.extent != 1)  # As a vector's product has.
     ours, theirs = _walk_order(axes, offset), _walk_order(targets, target_offset)
     if ours is None or theirs is None or count(ours) != count(theirs):
         return None

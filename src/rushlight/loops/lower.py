@@ -12,7 +12,7 @@ from rushlight.ir.graph import Graph, Layout, Node, Value, reachable
 from rushlight.ir.shapes import dense_strides
 from rushlight.ir.sizes import Axis, Shape, Size
 from rushlight.ir.types import Array, DType
-from rushlight.loops import contractions
+from rushlight.loops import contractions, convolutions
 from rushlight.loops.attention import attention, softmax_matmul
 from rushlight.loops.builder import NestBuilder, strides_like
 from rushlight.loops.dependences import Indexed, reads
@@ -135,7 +135,7 @@ def _lower_node(nests: NestBuilder, node: Node, used: set[Value]) -> None:
         case p.Matmul():
             contractions.matmul(nests, node.results[0])
         case p.Convolution() as op:
-            contractions.convolution(nests, op, node.results[0])
+            convolutions.convolution(nests, op, node.results[0])
         case Attention():
             attention(nests, node, keep_log_sums=node.results[1] in used)
         case SoftmaxMatmul():
@@ -170,7 +170,7 @@ def _reduce(nests: NestBuilder, op: p.Reduce, x: Value, result: Value) -> None:
 def _reduce_window(nests: NestBuilder, op: p.ReduceWindow, x: Value, result: Value) -> None:
     (axes, index), (inner, taps) = axes_over(result.shape, "i"), axes_over(op.window, "r")
     fill, split = Literal(x.dtype, p.identity(op.combiner, x.dtype)), x.rank - len(taps)
-    element = contractions.tap(nests, op, x, index[:split], index[split:], taps, fill)
+    element = convolutions.tap(nests, op, x, index[:split], index[split:], taps, fill)
     buffer = nests.allocate(result, strides_like(result.shape, index, element))
     nests.reduce(buffer.at(index), axes, inner, op.combiner, element)
 

@@ -153,6 +153,14 @@ class WinogradNest(Contraction):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
+class SlidingNest(Contraction):
+    """A convolution with narrow groups, in which `left` depends on the column too.
+
+    `left` is a read that may be padded. The last of `inner` slides along `row`.
+    """
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class AttentionNest(Nest):
     """The key and the value move by fixed strides along their axes."""
 

@@ -71,6 +71,8 @@ def _nest_text(nest: n.Nest, name: Namer) -> str:
             operands = ", ".join(map(show, nest.expressions))
             body = f"winograd({operands}) over {_loops(nest.inner + nest.image_axes)}"
             body += f" for {list(nest.pixels)} pixels, padded by {list(nest.before)}"
+        case n.SlidingNest():
+            body = f"slide({show(nest.left)}, {show(nest.right)}) over {_loops(nest.inner)}"
         case n.Contraction():
             body = (
                 f"contract({show(nest.left)}, {show(nest.right)}) over {_loops(nest.inner)}"

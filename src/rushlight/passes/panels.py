@@ -87,12 +87,15 @@ class Arranger:
     def _filters(self, weight: Value, groups: int) -> Value:
         """The sum runs over the window and then the channels, as an image lies channels-last."""
         features, channels, *window = (sizes.evaluate(n, {}) for n in weight.shape)
+        if (
+            groups > 1
+            and features // groups in (1, 2, 4, 8)
+            and channels in (1, features // groups)
+        ):
+            stored = self.prepared(ops.transpose(weight, [*range(2, weight.rank), 1, 0]))
+            return ops.transpose(stored, [-1, -2, *range(len(window))])
         if features // groups < _FEWEST_COLUMNS:
-            if not groups == features > 1:
-                return weight
-            return ops.move_axes(
-                self.prepared(ops.move_axes(weight, [0], weight.rank - 1)), [-1], 0
-            )
+            return weight
         grouped = ops.reshape(weight, (groups, features // groups, channels, *window))
         order = [0, *range(3, grouped.rank), 2, 1]
         turned = ops.transpose(grouped, order)

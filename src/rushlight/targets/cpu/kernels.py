@@ -7,7 +7,14 @@ from dataclasses import dataclass
 from rushlight.ir.sizes import Size, Symbol
 from rushlight.loops.dependences import buffers_of
 from rushlight.loops.expressions import Buffer
-from rushlight.loops.nests import AttentionNest, Contraction, Kernel, Sorting, WinogradNest
+from rushlight.loops.nests import (
+    AttentionNest,
+    Contraction,
+    Kernel,
+    SlidingNest,
+    Sorting,
+    WinogradNest,
+)
 from rushlight.loops.text import kernel_text
 from rushlight.targets.cpu.attention import attention_kernel
 from rushlight.targets.cpu.contraction import contraction_kernel
@@ -17,6 +24,7 @@ from rushlight.targets.cpu.indices import Indices
 from rushlight.targets.cpu.llvm import I32, I64, PTR, VOID, Module, Register
 from rushlight.targets.cpu.machine import Machine
 from rushlight.targets.cpu.panels import panel_kernel
+from rushlight.targets.cpu.sliding import sliding_kernel
 from rushlight.targets.cpu.sorting import sorting_kernel
 from rushlight.targets.cpu.tasks import Tasks
 from rushlight.targets.cpu.team import memo_before
@@ -77,6 +85,8 @@ class Kernels:
                 buffer, b.load(PTR, b.offset(frame, I64, slot)), buffer not in evaluate.produced
             )
         match kernel.nests[0]:
+            case SlidingNest() as nest:
+                sliding_kernel(evaluate, kernel, nest, tasks)
             case WinogradNest() as nest:
                 winograd_kernel(evaluate, kernel, nest, tasks)
             case Contraction(rows_stay=True) as nest:
