@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 .PHONY: demo test test-long conformance fuzz bench bench-export
+.PHONY: bench-models bench-generate bench-shapes bench-scaling
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -21,11 +22,14 @@ conformance: .venv/installed-dev .venv/tosa/installed
 	PYTHONPATH=tests $(BIN)/python -m conformance $(ARGS)
 
 fuzz: .venv/installed-dev
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto tests/targets/cpu/test_random_graphs.py --graphs 5000
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto tests/targets/cpu -k random --graphs 5000
 	PYTHONPATH=tests $(BIN)/python -m fuzzing $(ARGS)
 
-bench: .venv/installed-dev
-	$(BIN)/python benchmarks/run.py $(ARGS)
+bench: bench-models bench-generate bench-shapes bench-scaling
+
+bench-models bench-generate bench-shapes bench-scaling: bench-%: .venv/installed-bench
+	$(BIN)/python -m compileall -q src  # As pip does when it installs a package.
+	$(BIN)/python benchmarks/$*.py $(ARGS)
 
 bench-export: .venv/installed-dev .venv/torch-mlir/installed
 	$(BIN)/python -m compileall -q src  # As pip does when it installs a package.
@@ -39,6 +43,10 @@ bench-export: .venv/installed-dev .venv/torch-mlir/installed
 
 .venv/installed-dev: .venv/installed
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+.venv/installed-bench: .venv/installed-dev
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
 	touch $@
 
 # TOSA's validator and reference model pin a NumPy of their own, so they get a venv of their own.

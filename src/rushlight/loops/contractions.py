@@ -20,7 +20,7 @@ from rushlight.loops.nests import (
 FEW_ROWS = 4
 """So few rows use each element of a matrix too little for packing it to pay."""
 _MANY_ROWS = 128
-"""So many use it enough for turning it to pay."""
+"""So many use it enough for packing it panel by panel to pay."""
 _FEWEST_COLUMNS, _LARGE = 16, 4096
 
 
@@ -73,8 +73,8 @@ def _streamed_columns(left: _Side, right: _Side, inner: Axes) -> _Side | None:
         )
         if other.length <= FEW_ROWS and is_large and 1 in (side.step(*inner), side.step(side.own)):
             return side
-    both_along_the_sum = left.step(*inner) == right.step(*inner) == 1
-    return right if both_along_the_sum and left.length >= _MANY_ROWS and right.length > 1 else None
+    plain = left.step(*inner) == 1 and 1 in (right.step(*inner), right.step(right.own))
+    return right if plain and left.length >= _MANY_ROWS and right.length > 1 else None
 
 
 def matmul(nests: NestBuilder, result: Value) -> None:

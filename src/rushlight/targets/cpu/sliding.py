@@ -71,9 +71,9 @@ class _Slider:
         type = register_type(nest.write.dtype).times(point.lanes.width)
         totals = [b.variable(type, 0.0) for _ in range(self.run)]
         across = [m for m in self._margins if not sizes.symbols(m).isdisjoint((nest.row, tap))]
-        others = [m + 1 for m in self._margins if m not in across]
+        others: list[Size] = [1, *(m + 1 for m in self._margins if m not in across)]
         for at in steps(self._indices, point, [*map(Span.whole, outer)]):
-            for _ in self._indices.when_positive(at.at(functools.reduce(sizes.minimum, others, 1))):
+            for _ in self._indices.when_positive(at.at(functools.reduce(sizes.minimum, others))):
                 read: dict[Size, Register | None] = {}
                 for k, j in itertools.product(
                     range(self.run), range(sizes.evaluate(tap.extent, {}))

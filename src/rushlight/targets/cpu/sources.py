@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -12,7 +13,7 @@ from rushlight.loops.expressions import Load, unconverted
 from rushlight.loops.nests import Contraction, count
 from rushlight.targets.cpu import dots
 from rushlight.targets.cpu.evaluator import CACHE_LINE, Evaluator, Point
-from rushlight.targets.cpu.llvm import I8
+from rushlight.targets.cpu.llvm import I8, Register
 from rushlight.targets.cpu.machine import Tile
 from rushlight.targets.cpu.packing import Packed
 from rushlight.targets.cpu.product import UNROLL, Fetch, Matrix, fitting_tile, multiply_tile
@@ -116,22 +117,18 @@ class ReadyPanels(Source):
 
 
 class PackedPanels(Source):
-    """Any expression, of which each slice is packed just before its use."""
+    """Any expression, of which each slice is packed just before its use. If it is a plain matrix,
+    the tiles share out the fetching of the next slice."""
 
     def __init__(self, evaluate: Evaluator, nest: Contraction, rows: Size) -> None:
         super().__init__(evaluate, nest, rows)
-        self._set_tile(evaluate.machine.tile_for(self.column.extent, self.dtype), 256)
-        self._per_step = count(nest.inner[1:])
-        assert isinstance(self._per_step, int)  # Only frozen weights have several inner axes here.
-        steps = even_step(
-            nest.inner[0].extent,
-            max(_LONG_SLICE // self._per_step, 1),
-            self.lanes if self._per_step == 1 else 1,
-        )
-        self.depth_step = steps * self._per_step
-        self._packed = Packed.allocate(
-            evaluate, self.dtype, self._tile, (steps, self._per_step), self.panel, True
-        )
+        self._set_tile(evaluate.machine.tile_for(self.column.extent, self.dtype, 2), 256)
+        # Only frozen weights, whose sizes are known, have several inner axes here.
+        self._per_step = sizes.evaluate(count(nest.inner[1:]), {})
+        unit = self.lanes if self._per_step == 1 else 1
+        steps = even_step(nest.inner[0].extent, max(_LONG_SLICE // self._per_step, 1), unit)
+        self.depth_step, shape = steps * self._per_step, (steps, self._per_step)
+        self._packed = Packed.allocate(evaluate, self.dtype, self._tile, shape, self.panel, True)
 
     def multiplier(self, point: Point, columns: Span, depth: Span) -> Multiplier:
         first, *rest = self.nest.inner
@@ -139,25 +136,32 @@ class PackedPanels(Source):
         spans = [part, *map(Span.whole, rest)]
         right = self._packed.fill(self.evaluate, self.nest.right, point, spans, [columns]).first
         element = unconverted(self.nest.right)
-        gap = _stride(element, self.column) if isinstance(element, Load) else None
+        if rest or not isinstance(element, Load):
+            return self._tiled(right, depth.count, lambda _: None)
+        end = part.start + part.count
+        onward = sizes.clamp(end + 1 - first.extent, 0, 1)
+        coming = {self.column: columns.start + onward * self.panel, first: end * (1 - onward)}
+        start = self.evaluate.pointer(element, point.moved(coming))
+        strides = _stride(element, first), _stride(element, self.column)
+        return self._tiled(
+            right, depth.count, functools.partial(self._fetch, start, element.dtype.bytes, *strides)
+        )
 
-        def fetch(number: Size) -> Fetch | None:
-            if gap is None or not isinstance(element, Load) or _stride(element, first) != 1:
-                return None
-            streams, end = min(-(-self.panel // self._tiles), 2), part.start + part.count
-            onward = sizes.clamp(end + 1 - first.extent, 0, 1)
-            column = (
-                columns.start
-                + onward * self.panel
-                + sizes.minimum(number * streams, self.panel - streams)
-            )
-            at = point.moved(
-                {self.column: column, first: end * (1 - onward), **dict.fromkeys(rest, 0)}
-            )
-            size = element.dtype.bytes
-            return Fetch(self.evaluate.pointer(element, at), streams, gap * size, size)
-
-        return self._tiled(right, depth.count, fetch)
+    def _fetch(
+        self, start: Register, size: int, along: Size | None, across: Size | None, tile: Size
+    ) -> Fetch | None:
+        if along == 1 and across is not None:  # A stream is a column.
+            streams, gap, step = min(-(-self.panel // self._tiles), 2), across * size, size
+            offset = sizes.minimum(tile * streams, self.panel - streams) * gap
+        elif across == 1 and isinstance(along, int):  # A stream is one line of every fourth row.
+            lines, gap, step = -(-self.panel * size // CACHE_LINE), along * size, along * size
+            streams = next((n for n in (1, 2) if n * self._tiles >= lines * UNROLL), UNROLL)
+            first = sizes.minimum(tile * streams, lines * UNROLL - streams)
+            offset = first % UNROLL * gap + first // UNROLL * CACHE_LINE
+        else:
+            return None
+        indices = self.evaluate.indices
+        return Fetch(indices.builder.offset(start, I8, indices.value(offset)), streams, gap, step)
 
 
 class RowsInPlace(Source):
