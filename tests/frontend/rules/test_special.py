@@ -83,6 +83,7 @@ def test_ranges():
             torch.linspace(low, high, n),
             torch.linspace(low, 5, n, dtype=torch.int64),
             torch.linspace(-1.5, high, n, dtype=torch.float64),
+            torch.linspace(low, high, n, dtype=torch.bfloat16),
             torch.logspace(-30.1, 37, n),
             torch.logspace(low, high, n, 1.1),
             torch.logspace(low, 3, n, 2, dtype=torch.bfloat16),

@@ -106,3 +106,15 @@ def test_long_sums_are_as_accurate_as_the_contract_says(function, shapes):
     exact = function(*(x.double() for x in args))
     ours, eager = ((f(*args) - exact).abs().max() for f in (Compiled(function), function))
     assert ours <= max(8 * eager, 1e-6 * exact.abs().max())
+
+
+def test_a_depthwise_convolution_of_a_broadcast_row_sees_its_padding():
+    def function(x, weight):
+        return F.conv1d(x[..., None].expand(-1, -1, 5), weight, padding=2, groups=20)
+
+    check(
+        function,
+        *((torch.randn(n, 20), torch.randn(20, 1, 3)) for n in (2, 3)),
+        dynamic=False,
+        compilations=2,
+    )

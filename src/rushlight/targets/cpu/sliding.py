@@ -74,15 +74,17 @@ class _Slider:
         others: list[Size] = [1, *(m + 1 for m in self._margins if m not in across)]
         for at in steps(self._indices, point, [*map(Span.whole, outer)]):
             for _ in self._indices.when_positive(at.at(functools.reduce(sizes.minimum, others))):
-                read: dict[Size, Register | None] = {}
+                read: dict[tuple[Size, ...], Register | None] = {}
                 for k, j in itertools.product(
                     range(self.run), range(sizes.evaluate(tap.extent, {}))
                 ):
                     here = at.moved({nest.row: start + k, tap: j})
-                    if (offset := here.at(self._pixel.offset)) not in read:
-                        margins = [nest.row.extent - 1 - start - k, *map(here.at, across)]
-                        read[offset] = self._read(offset, margins, here)
-                    if (pixel := read[offset]) is not None:
+                    # In a broadcast image, the padding has the same offsets as the pixels.
+                    offset, *margins = place = tuple(map(here.at, (self._pixel.offset, *across)))
+                    if place not in read:
+                        margins.append(nest.row.extent - 1 - start - k)
+                        read[place] = self._read(offset, margins, here)
+                    if (pixel := read[place]) is not None:
                         weight = self._evaluate(nest.right, here)
                         totals[k].set(b.multiply_add(pixel, weight, totals[k].get()))
         return [total.get() for total in totals]
