@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from rushlight import files  # noqa: F401  It notes the time.
 from rushlight.errors import InputError, RushlightError, UnsupportedError
 from rushlight.garbage import uncollected
 

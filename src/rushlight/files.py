@@ -3,10 +3,14 @@
 import contextlib
 import os
 import secrets
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from rushlight.errors import InputError
+
+IMPORTED_AT = time.time()
+"""When the package was first imported, which imports this."""
 
 
 @contextlib.contextmanager

@@ -76,6 +76,8 @@ class Expected:
             return  # The tests of the random rules look at their distributions.
         if self.name in _ANY_OF_EQUALS and k == 1 and self._has_equal_elements():
             return
+        if self.name in ("sort", "argsort") and self._orders_alike(got, wanted):
+            return
         try:
             torch.testing.assert_close(got, wanted, equal_nan=True)
         except AssertionError:
@@ -84,6 +86,13 @@ class Expected:
 
     def _has_equal_elements(self):
         return self.tensors[0].unique().numel() < self.tensors[0].numel()
+
+    def _orders_alike(self, got, wanted):
+        """Eager's sort of a long row is not stable. Ours is, so it must be what `stable` gives."""
+        x = self.tensors[0]
+        stable = (x.argsort(descending=way, stable=True) for way in (False, True))
+        is_row = x.dim() == 1 and x.is_floating_point() and wanted.dtype is torch.int64
+        return is_row and any(torch.equal(got, y) and torch.equal(x[y], x[wanted]) for y in stable)
 
     def _is_accurate(self, k, got, wanted):
         """Against float64, within 8 times eager's error or 1e-6 of the largest output."""

@@ -44,3 +44,12 @@ def test_weights_that_are_read_again_are_kept(loop_programs):
 
     check(function, *calls(), target="cpu")
     assert attentions(loop_programs[0]) == 0
+
+
+def test_a_mask_that_is_known_to_hide_every_score():
+    def function(q, k, v):
+        position = torch.arange(q.shape[-2])
+        far = position[:, None] - position > 64
+        return torch.where(far, q @ k.mT, 0.0).softmax(-1) @ v
+
+    check(function, torch.randn(3, 2, 4, 32, 16).unbind(), dynamic=False)

@@ -86,3 +86,22 @@ def test_frozen_weights_are_those_of_each_instance(folder, loop_programs):
     assert "exp" not in str(each_call) and "sqrt" not in str(each_call)
     for model in models:
         assert_same(rushlight.export(model, (x,)).compile()(x), model(x))
+
+
+@torch.no_grad()
+def test_only_parameters_and_buffers_are_frozen_and_loading_a_checkpoint_shows():
+    model = torch.nn.Linear(32, 32)
+    model.memory, x = torch.randn(32, 32), torch.randn(4, 32)
+    compiled = torch.compile(
+        lambda x: model(x) @ model.memory,
+        backend="rushlight",
+        fullgraph=True,
+        options={"freeze": True, "fallback": "error"},
+    )
+    for change in (
+        lambda: None,
+        lambda: model.memory.numpy().fill(0.5),
+        lambda: model.load_state_dict(torch.nn.Linear(32, 32).state_dict()),
+    ):
+        change()
+        assert_same(compiled(x), model(x) @ model.memory)

@@ -42,7 +42,11 @@ def backend(
         chosen = Options.parse(mode, options)
         if not _needs_autograd(module):
             with contextlib.suppress(NeedsAotError):
-                frozen = [*map(compat.is_weight, inputs)] if chosen.freeze else []
+                given = zip(inputs, module.graph.find_nodes(op="placeholder"), strict=True)
+                frozen = [
+                    isinstance(x, torch.nn.Parameter) or compat.is_weight(node)
+                    for x, node in (given if chosen.freeze else ())
+                ]
                 return _Compilation(module, chosen, from_aot=False, frozen=frozen).finish()
         return _through_aot(module, inputs, chosen)
     except (InputError, UnsupportedError) as error:

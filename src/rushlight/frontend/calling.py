@@ -201,7 +201,8 @@ class Caller:
             sizes = [*sizes[: self._seed_place], draw_seed(), *sizes[self._seed_place :]]
         addresses = list(map(torch.Tensor.data_ptr, tensors))
         if self._prepared:
-            addresses += self._prepared.addresses(tensors)
+            prepared = self._prepared.kept(tensors)  # Another thread may replace it meanwhile.
+            addresses += prepared.addresses
         try:
             if self._staged:
                 fresh = self._run_in_stages(self._staged, bound := dict(bound), sizes, addresses)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -168,10 +169,11 @@ def is_plain(tensor: torch.Tensor) -> bool:
     )
 
 
-def is_weight(argument: Any) -> bool:
-    """Whether one of Dynamo's example inputs is a module's parameter or buffer."""
-    held = getattr(argument, "_dynamo_static_input_type", None) is not None
-    return held or isinstance(argument, torch.nn.Parameter)
+def is_weight(placeholder: torch.fx.Node) -> bool:
+    """Whether Dynamo takes this input from among a module's parameters or buffers."""
+    source: Any = getattr(placeholder, "_dynamo_source", None)
+    name = "" if source is None else source.name() if callable(source.name) else source.name
+    return re.search(r"\._(parameters|buffers)\[[^\[]*$", name) is not None
 
 
 def example_value(node: torch.fx.Node) -> Any:

@@ -7,25 +7,37 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
+from rushlight.frontend import compat
 from rushlight.ir.types import Array
 from rushlight.pipeline import FrozenCode
+
+
+class _Kept(NamedTuple):
+    addresses: list[int]
+    arrays: list[Array]
+    versions: list[int]
+    watchers: object
 
 
 class Prepared:
     def __init__(self, code: FrozenCode, frozen: Sequence[int]) -> None:
         self._code, self._frozen = code, frozen
-        self._kept: dict[tuple[int, ...], tuple[list[int], list[Array], object]] = {}
+        self._kept: dict[tuple[int, ...], _Kept] = {}
 
-    def addresses(self, tensors: Sequence[torch.Tensor]) -> list[int]:
-        """Of the values prepared from the frozen ones among a call's tensors."""
+    def kept(self, tensors: Sequence[torch.Tensor]) -> _Kept:
+        """The values prepared from the frozen ones among a call's tensors.
+
+        A change that PyTorch counts, as `load_state_dict` makes, has them prepared again.
+        """
         weights = [tensors[k] for k in self._frozen]
-        key, kept = tuple(map(id, weights)), self._kept
-        if key not in kept:
+        key, versions, kept = tuple(map(id, weights)), [*map(compat.version, weights)], self._kept
+        if (found := kept.get(key)) is None or found.versions != versions:
             arrays = self._code.prepare([x.data_ptr() for x in weights], torch.get_num_threads())
             # Once one of them is gone, its identity may be given to another tensor.
             watchers = [weakref.ref(x, lambda _: kept.pop(key, None)) for x in weights]
-            kept.setdefault(key, ([x.ctypes.data for x in arrays], arrays, watchers))
-        return kept[key][0]
+            found = kept[key] = _Kept([x.ctypes.data for x in arrays], arrays, versions, watchers)
+        return found

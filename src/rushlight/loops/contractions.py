@@ -31,12 +31,14 @@ def sum_of_products(
     nests.reduce(write, axes, inner, "add", product)
 
 
-def panel_width(element: Expression, column: Size, inner: Axes) -> int | None:
+def stored_panel_width(element: Expression, column: Size, inner: Axes) -> int | None:
     """If an operand lies in whole panels, each of which holds all the depth of a few columns."""
     if not (isinstance(element, Load) and isinstance(column, Axis) and inner and element.index):
         return None
     width, depth = element.buffer.shape[-1], count(inner)
-    if not isinstance(width, int) or element.buffer.shape[-2:] != (depth, width):
+    if not isinstance(width, int) or width < 2 or element.buffer.shape[-2:] != (depth, width):
+        return None
+    if not element.dtype.is_float or not isinstance(count(inner[1:]), int):
         return None
     inside = column // width, position(inner), column % width
     dense = element.buffer.strides[-3:] == (depth * width, width, 1)
@@ -65,7 +67,7 @@ class _Side(NamedTuple):
 def _streamed_columns(left: _Side, right: _Side, inner: Axes) -> _Side | None:
     """The operand whose panels should stream past the other's rows, if either's should."""
     for side in (right, left):
-        if panel_width(side.element, side.own, inner):
+        if stored_panel_width(side.element, side.own, inner):
             return side
     for side, other in ((right, left), (left, right)):
         is_large = (

@@ -13,7 +13,7 @@ from rushlight.ir.graph import Value
 from rushlight.ir.shapes import dense_strides, unflatten
 from rushlight.ir.sizes import Axis, Shape, Size
 from rushlight.loops.builder import NestBuilder, converted, run_stride, strides_like
-from rushlight.loops.contractions import panel_width, sum_of_products
+from rushlight.loops.contractions import stored_panel_width, sum_of_products
 from rushlight.loops.elements import guarded, within, zero
 from rushlight.loops.expressions import Expression, Guard, Load, unconverted
 from rushlight.loops.nests import (
@@ -80,7 +80,7 @@ def _over_pixels(nests: NestBuilder, op: p.Convolution, result: Value) -> bool:
     inner, (*taps, channel) = axes_over((*weight.shape[2:], weight.shape[1]), "r")
     feature = group * per_group + column
     right = nests.elements.read(weight, (feature, channel, *taps))
-    if not panel_width(right, column, inner):
+    if not stored_panel_width(right, column, inner):
         return False
     further, *place = unflatten(row, (images, *space))
     op, x = channels_last(nests, op, x)

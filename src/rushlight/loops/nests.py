@@ -172,7 +172,7 @@ class AttentionNest(Nest):
     key: Load
     value: Load
     score: Expression
-    """What goes into the softmax. It holds one `Score`."""
+    """What goes into the softmax. It holds at most one `Score`."""
     causal: bool
     safe: bool
     """Whether a query that sees no key gives zeros, and not NaNs."""

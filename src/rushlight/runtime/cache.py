@@ -11,12 +11,13 @@ import functools
 import hashlib
 import os
 import stat
+import time
 from pathlib import Path
 
 import llvmlite
 
 from rushlight.errors import InputError
-from rushlight.files import replacing
+from rushlight.files import IMPORTED_AT, replacing
 
 MOST_BYTES = 1 << 30
 """Beyond this, the entries that have gone unused for longest are removed."""
@@ -29,6 +30,8 @@ def _compiler() -> bytes:
     digest = hashlib.sha256(llvmlite.__version__.encode())
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(path.read_bytes())
+        if IMPORTED_AT < path.stat().st_mtime <= time.time():  # What is running may be older.
+            digest.update(os.urandom(16))
     return digest.digest()
 
 

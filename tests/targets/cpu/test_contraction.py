@@ -118,3 +118,9 @@ def test_a_depthwise_convolution_of_a_broadcast_row_sees_its_padding():
         dynamic=False,
         compilations=2,
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float32])
+def test_a_window_of_one_is_not_taken_for_panels(dtype):
+    calls = ((torch.randint(9, (2, 8, n)), torch.randint(9, (12, 8, 1))) for n in (5, 40))
+    check(F.conv1d, *((x.to(dtype), weight.to(dtype)) for x, weight in calls))

@@ -41,3 +41,12 @@ def test_winograd_keeps_the_accuracy_contract_and_eagers_infinities(winograd):
     x = torch.randn(1, 64, 15, 18)
     x[0, 3, 4, 5], x[0, 9, 14, 17], x[0, 60, 9, 0] = torch.inf, -torch.inf, torch.nan
     torch.testing.assert_close(executable(x), layer(x), equal_nan=True)
+
+
+@pytest.mark.parametrize("rows", [15, 16])
+def test_winograd_is_accurate_where_large_pixels_meet_only_zeros(rows):
+    layer = torch.nn.Conv2d(32, 32, 3, padding=1, bias=False).requires_grad_(False)
+    layer.weight[:, :, 1:] = 0
+    x = torch.randn(1, 32, rows, 16)
+    x[:, :, -1] = -1e9
+    torch.testing.assert_close(rushlight.export(layer, (x,)).compile()(x), layer(x))

@@ -98,7 +98,8 @@ class _Attention:
         self.mixed = block(nest.value_axis.extent + height)
         self.peaks, self.sums = block(1), block(1)
         steps = list(walk([nest.score]))
-        (self.raw,) = (node for node in steps if isinstance(node, Score))
+        self.raw = next((node for node in steps if isinstance(node, Score)), None)
+        """None if a mask is known to hide every score."""
         self.in_own_pass = nest.query_axis in symbols_of(nest.score) or len(steps) > _FEW_STEPS
         """Otherwise the softmax works a score out as it reads it, as with a mask for padding."""
 
@@ -167,7 +168,8 @@ class _Attention:
         run_epilogue(evaluate, kernel, result, point, [queries, values])
 
     def _score(self, raw: Register, point: Point) -> Register:
-        point.known[self.raw] = raw
+        if self.raw is not None:
+            point.known[self.raw] = raw
         return self.evaluate(self.nest.score, point)
 
     def _rewrite_scores(self, point: Point, queries: Span, keys: Span) -> None:

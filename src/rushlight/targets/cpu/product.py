@@ -198,8 +198,7 @@ def _write_tile(module: Module, name: str, machine: Machine, variant: _Variant) 
         for r in range(variant.height)
     ]
     streams = [
-        b.offset(coming, I8, b.coerce(variant.gap or gap, I64) * j) if not variant.gap else coming
-        for j in range(variant.streams)
+        coming if variant.gap else b.offset(coming, I8, gap * j) for j in range(variant.streams)
     ]
     sums = [[b.variable(element.times(lanes), 0.0) for _ in range(variant.width)] for _ in starts]
 

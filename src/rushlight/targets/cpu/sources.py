@@ -8,7 +8,8 @@ from typing import TypeAlias
 
 from rushlight.ir import sizes
 from rushlight.ir.sizes import Axis, Size
-from rushlight.loops.contractions import FEW_ROWS, panel_width
+from rushlight.loops.builder import run_stride
+from rushlight.loops.contractions import FEW_ROWS, stored_panel_width
 from rushlight.loops.expressions import Load, unconverted
 from rushlight.loops.nests import Contraction, count
 from rushlight.targets.cpu import dots
@@ -207,8 +208,7 @@ class ColumnsInPlace(Source):
 
 
 def _stride(element: Load, axis: Axis) -> Size | None:
-    step = sizes.stride(element.offset, axis)
-    return None if step is None or any(isinstance(s, Axis) for s in sizes.symbols(step)) else step
+    return run_stride(element, [axis])
 
 
 def source_for(evaluate: Evaluator, nest: Contraction, rows: Size) -> Source:
@@ -217,7 +217,7 @@ def source_for(evaluate: Evaluator, nest: Contraction, rows: Size) -> Source:
     lanes = machine.lanes(dtype)
     if not isinstance(element, Load) or element.dtype.compute is not dtype:
         return PackedPanels(evaluate, nest, rows)
-    if (panel := panel_width(element, column, nest.inner)) is not None:
+    if (panel := stored_panel_width(element, column, nest.inner)) is not None:
         # Widening a half type in every tile costs more than packing it, once the rows are many.
         direct = element.dtype is dtype or sizes.hint(rows) <= _STREAMING_ROWS
         if direct and panel % lanes == 0 and panel // lanes in machine.tile_widths:

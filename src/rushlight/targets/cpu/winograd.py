@@ -1,7 +1,8 @@
 """3×3 convolutions by Winograd's F(2×2, 3×3): 16 products for a square of 4 pixels, not 36.
 
 Larger squares would save more, and err by more than the contract allows. The transforms turn an
-infinity into NaN, so a square with any result that is not finite is done again, directly.
+infinity into NaN, and cancel a large pixel that meets only zeros no better than rounding allows. So
+a square with a result that is not finite, or is far smaller than its sums, is done again, directly.
 """
 
 from __future__ import annotations
@@ -27,6 +28,7 @@ from rushlight.targets.cpu.tasks import Tasks
 
 _POINTS = 16
 _FEWEST_SQUARES = 24
+_MOST_CANCELLATION = 16.0
 
 
 def _into(d: Sequence[Register]) -> list[Register]:
@@ -35,6 +37,12 @@ def _into(d: Sequence[Register]) -> list[Register]:
 
 def _out_of(m: Sequence[Register]) -> list[Register]:
     return [m[0] + m[1] + m[2], m[1] - m[2] - m[3]]
+
+
+def _magnitude(values: Sequence[Register]) -> Register:
+    if len(values) == 1:
+        return values[0].builder.intrinsic("fabs", values[0])
+    return _magnitude(values[::2]) + _magnitude(values[1::2])
 
 
 def _both_ways(
@@ -144,18 +152,23 @@ class _Winograd:
     def _finish(self, point: Point, row: Size, corner: Shape, columns: Span) -> None:
         b, indices, nest, panel = self.builder, self.indices, self.nest, self.source.panel
         results = Matrix(self.evaluate.regions[self.result].base, self.result.dtype, panel)
-        everything = b.variable(self.vector, 0.0)
+        (image, top, left), (_, height, width) = corner, nest.pixels
+        of_sums, of_results = b.variable(self.vector, 0.0), b.variable(self.vector, 0.0)
         for c in indices.loop(panel // self.vector.lanes):
             cells = (
                 self.sums.at(indices, row, k * panel + c * self.vector.lanes)
                 for k in range(_POINTS)
             )
-            values = _both_ways(_out_of, [b.load(self.vector, cell.start) for cell in cells])
-            everything.set(everything.get() + (values[0] + values[1] + (values[2] + values[3])))
-            for k, value in enumerate(values):
+            sums = [b.load(self.vector, cell.start) for cell in cells]
+            of_sums.set(of_sums.get() + _magnitude(sums))
+            for k, value in enumerate(_both_ways(_out_of, sums)):
                 self._store(value, results, k, c * self.vector.lanes)
-        spoilt = b.any((everything.get() * 0.0).differs(0.0))
-        (image, top, left), (_, height, width) = corner, nest.pixels
+                margin = sizes.minimum(height - 1 - top - k // 2, width - 1 - left - k % 2)
+                seen = b.select(indices.not_negative(margin), _magnitude([value]), 0.0)
+                of_results.set(of_results.get() + seen)
+        # There are four times as many sums. An infinity among them makes this NaN.
+        excess = of_sums.get() * 0.0 + of_sums.get() - of_results.get() * (4 * _MOST_CANCELLATION)
+        spoilt = b.any(~(excess <= 0.0))
         across = 2 if width % 2 == 0 else indices.named(sizes.minimum(width - left, 2))
         for dy in indices.loop(2 if height % 2 == 0 else sizes.minimum(height - top, 2)):
             pixels = Span(
