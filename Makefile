@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 .PHONY: demo test test-long conformance fuzz bench bench-export
-.PHONY: bench-models bench-generate bench-shapes bench-scaling
+.PHONY: bench-models bench-generate bench-shapes bench-scaling bench-training
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -25,9 +25,9 @@ fuzz: .venv/installed-dev
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto tests/targets/cpu -k random --graphs 5000
 	PYTHONPATH=tests $(BIN)/python -m fuzzing $(ARGS)
 
-bench: bench-models bench-generate bench-shapes bench-scaling
+bench: bench-models bench-generate bench-shapes bench-scaling bench-training
 
-bench-models bench-generate bench-shapes bench-scaling: bench-%: .venv/installed-bench
+bench-models bench-generate bench-shapes bench-scaling bench-training: bench-%: .venv/installed-bench
 	$(BIN)/python -m compileall -q src  # As pip does when it installs a package.
 	$(BIN)/python benchmarks/$*.py $(ARGS)
 

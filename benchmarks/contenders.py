@@ -16,19 +16,24 @@ import rushlight
 Call = Callable[[], Any]
 
 
-def compiled(workload: Workload, backend: str, dynamic: bool = False, **options: Any) -> Call:
+def compile_apart(
+    source: Callable[..., Any], backend: str, dynamic: bool = False, **options: Any
+) -> Callable[..., Any]:
     if backend == "rushlight":
         options["fallback"] = "error"
 
-    def function(*args: torch.Tensor) -> torch.Tensor:
-        return workload.function(*args)
+    def function(*args: Any) -> Any:
+        return source(*args)
 
     # Dynamo keeps its guards with the code, where contenders would check each other's.
     function.__code__ = function.__code__.replace()
-    run = torch.compile(
+    return torch.compile(
         function, backend=backend, fullgraph=True, dynamic=dynamic, options=options or None
     )
-    return functools.partial(run, *workload.args)
+
+
+def compiled(workload: Workload, backend: str, **options: Any) -> Call:
+    return functools.partial(compile_apart(workload.function, backend, **options), *workload.args)
 
 
 def frozen_inductor(workload: Workload) -> Call:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -49,7 +50,7 @@ def padded_tokens(batch: int, length: int) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def minilm(batch: int, length: int) -> Workload:
-    model = pretrained("AutoModel", "sentence-transformers/all-MiniLM-L6-v2")
+    model = pretrained("AutoModel", MINILM)
 
     def encode(ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
         return model(input_ids=ids, attention_mask=mask).last_hidden_state

@@ -97,6 +97,7 @@ class Functionaliser:
         self.calls: list[Call] = []
         self.reaches: list[Reach] = []
         self.source: Source | None = None
+        self.seed: Tensor | None = None
         self._viewed: dict[tuple[Tensor, int], tuple[Tensor, View]] = {}
 
     def follow(self, recipe: Recipe, operands: Sequence[Alias]) -> Any:
@@ -135,7 +136,9 @@ class Functionaliser:
         results = [meta and Tensor(meta) for meta in metas]
         updates = [Tensor(target.meta) for target in written]
         read = map_leaves(lambda x: self.read(x) if isinstance(x, Alias) else x, args)
-        self.calls.append(Call(op, read, (*results, *updates), self.source, step.number))
+        self.calls.append(
+            Call(op, read, (*results, *updates), self.source, step.number, seed=self.seed)
+        )
         for target, update in zip(written, updates, strict=True):
             self.write(target, update)
         return [Alias(Storage(result)) if result else None for result in results]

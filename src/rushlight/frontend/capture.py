@@ -6,6 +6,7 @@ import functools
 import operator
 import os
 import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -36,6 +37,7 @@ from rushlight.ir.sizes import symbols
 
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+)', re.MULTILINE)
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+_OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _READS = ("item", "_local_scalar_dense", "equal", "allclose", "is_nonzero")
 _ASSERTIONS = ("_assert_scalar", "_check", "_check_is_size", "sym_constrain_range_for_size")
 
@@ -51,6 +53,14 @@ def _innermost_line(stack: str) -> tuple[str, int] | None:
     frames = _FRAME.findall(stack)
     frames = [frame for frame in frames if not frame[0].startswith(_TORCH_FOLDER)] or frames
     return (frames[-1][0], int(frames[-1][1])) if frames else None
+
+
+def users_line() -> tuple[str, int]:
+    """The innermost line that is running, outside PyTorch and Rushlight if there is one."""
+    frame, libraries = sys._getframe(1), (_TORCH_FOLDER, _OUR_FOLDER)
+    while frame.f_code.co_filename.startswith(libraries) and frame.f_back:
+        frame = frame.f_back
+    return frame.f_code.co_filename, frame.f_lineno
 
 
 @functools.cache

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 import re
+import threading
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -20,10 +23,11 @@ from torch._subclasses.fake_tensor import (
     DynamicOutputShapeException,
     FakeTensor,
     FakeTensorMode,
+    UnsupportedOperatorException,
     unset_fake_temporarily,
 )
 from torch.autograd import forward_ad
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 from torch.utils._sympy.interp import sympy_interp
@@ -381,3 +385,112 @@ def is_fake(value: Any) -> bool:
 def version(tensor: torch.Tensor) -> int:
     """How often it, or a view of the same memory, has been written to."""
     return 0 if tensor.is_inference() else int(tensor._version)
+
+
+# Lazy tensors
+
+NO_FAKE_KERNEL = UnsupportedOperatorException
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+DATA: Any = torch._C.TensorBase.data
+"""The descriptor behind `Tensor.data`."""
+PARAMETER_MARK = "_is_param"
+"""The attribute that makes an instance of a tensor subclass count as a `Parameter`."""
+make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
+
+
+def new_shape_env() -> Any:
+    return ShapeEnv(duck_shape=False)
+
+
+def new_float(shape_env: Any) -> Any:
+    """One whose value is not known."""
+    with fresh_symbols(shape_env):
+        return shape_env.create_unbacked_symfloat()
+
+
+def new_integer(shape_env: Any, name: str, value: int, is_size: bool) -> Any:
+    """A size is at least 2."""
+    from torch._dynamo.source import ConstantSource
+
+    create = shape_env.create_symbol if is_size else shape_env.create_unspecified_symbol
+    symbol = create(value, ConstantSource(name), DimDynamic.DYNAMIC)
+    return shape_env.create_symintnode(symbol, hint=value)
+
+
+def in_pieces(op: OpOverload, args: Any, kwargs: Any) -> Any:
+    """Call the kernel that does an op, on any device, by calling others."""
+    keys = torch._C.DispatchKey
+    key = keys.CompositeImplicitAutograd if is_composite(op) else keys.CompositeExplicitAutograd
+    return op._op_dk(key, *args, **kwargs)
+
+
+@functools.cache
+def _first_dispatch_keys() -> Any:
+    def keys() -> Any:
+        dispatch: Any = torch._C
+        return (
+            dispatch._dispatch_tls_local_include_set(),
+            dispatch._dispatch_tls_local_exclude_set(),
+        )
+
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(keys).result()
+
+
+@contextlib.contextmanager
+def plain_dispatch() -> Iterator[None]:
+    """Run ops as a new thread would, without gradients, whatever modes the caller is in."""
+    with (
+        torch._C.DisableTorchFunction(),
+        torch.utils._python_dispatch._disable_current_modes(),
+        torch.inference_mode(False),
+        torch._C._ForceDispatchKeyGuard(*_first_dispatch_keys()),
+        torch.no_grad(),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    try:
+        if dtype != before:
+            torch.set_default_dtype(dtype)
+        yield
+    finally:
+        if dtype != before:
+            torch.set_default_dtype(before)
+
+
+@contextlib.contextmanager
+def quiet_fakes() -> Iterator[None]:
+    """Fake tensors log every error that they raise."""
+    log = logging.getLogger(FakeTensor.__module__)
+    before, log.disabled = log.disabled, True
+    try:
+        yield
+    finally:
+        log.disabled = before
+
+
+def around_conversions(wrapper: Callable[[Callable[[], Any], list[Any]], Any]) -> None:
+    """Have `module.to` and its like go through `wrapper(convert, slots)`, at the outermost module.
+
+    The slots are the tables and the names under which it and all within it hold tensors.
+    """
+    apply, thread = torch.nn.Module._apply, threading.local()
+
+    @functools.wraps(apply)
+    def outermost(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        convert = functools.partial(apply, module, *args, **kwargs)
+        if getattr(thread, "is_within", False):
+            return convert()
+        tables = (table for x in module.modules() for table in (x._parameters, x._buffers))
+        slots = [(table, name) for table in tables for name, x in table.items() if x is not None]
+        thread.is_within = True
+        try:
+            return wrapper(convert, slots)
+        finally:
+            thread.is_within = False
+
+    torch.nn.Module._apply = outermost  # type: ignore[assignment]

@@ -6,6 +6,8 @@ an extern call. A rule that raises is a bug, and is never papered over by the ne
 
 from __future__ import annotations
 
+import functools
+from collections import Counter
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -75,12 +77,9 @@ class _Shared:
 
     recorder: Recorder
     defined: set[Symbol]
-    streams: int = 0
+    streams: Counter[Tensor | None] = field(default_factory=Counter)
+    """How many streams of random numbers each seed has started."""
     obstacles: list[Unsupported] = field(default_factory=list)
-
-    def stream(self) -> int:
-        self.streams += 1
-        return self.streams
 
 
 class _Importer:
@@ -148,7 +147,9 @@ class _Importer:
         if call.regions:
             return self._control(call)
         args = map_leaves(self._operand, call.args)
-        results = self._kept(call) if call.op in self._keep else self._by_rule(call, args)
+        results = (
+            self._kept(call) if call.op in self._keep else self._by_rule(call, args, origin.seed)
+        )
         if results is None:
             results = self._by_decomposition(call, origin)
         if results is not None:
@@ -197,12 +198,12 @@ class _Importer:
         return node.results
 
     def _control(self, call: Call) -> Sequence[Value]:
-        streams, operands = self._shared.streams, [*map(self.value, call.args)]
+        streams, operands = self._shared.streams.total(), [*map(self.value, call.args)]
         (first, second), floats = self._regions(call.regions, self._keep)
         if call.op is compat.COND:
             condition = ops.convert(ops.reshape(operands[0], ()), DType.bool)
             return self._apply(control.If(first, second), [condition, *operands[1:], *floats])
-        if streams != self._shared.streams:
+        if streams != self._shared.streams.total():
             raise CannotTraceError("a random op within a loop")
         flag = ops.convert(ops.reshape(first.outputs[0], ()), DType.bool)
         first = Graph.of((), first.inputs, [flag], first.effects)
@@ -225,12 +226,18 @@ class _Importer:
         made = iter(self._apply(op, operands + floats))
         return [next(made) if tensor else None for tensor in call.results]
 
-    def _by_rule(self, call: Call, args: Sequence[Any]) -> Sequence[Value | None] | None:
+    def _stream(self, seed: Tensor | None) -> tuple[ops.Operand, int]:
+        self._shared.streams[seed] += 1
+        return self.value(seed) if seed else SEED, self._shared.streams[seed]
+
+    def _by_rule(
+        self, call: Call, args: Sequence[Any], seed: Tensor | None
+    ) -> Sequence[Value | None] | None:
         rule = complex_rule if involves_complex(call) else RULES.get(call.op)
         if rule is None:
             return None
         first_effect = len(self.effects)
-        context = Context(call, self.effects, self._define, self._shared.stream)
+        context = Context(call, self.effects, self._define, functools.partial(self._stream, seed))
         try:
             results = rule(context, args)
         except MisfitError as error:  # Tracing misses some of what eager's kernels check.

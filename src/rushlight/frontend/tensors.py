@@ -58,6 +58,6 @@ def strided_view(
     return base.detach().as_strided(shape, strides, offset)
 
 
-def draw_seed() -> int:
+def draw_seed(generator: torch.Generator | None = None) -> int:
     """From PyTorch's own generator, so that `torch.manual_seed` governs it."""
-    return int(torch.empty((), dtype=torch.int64, device="cpu").random_())
+    return int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator))

@@ -63,6 +63,8 @@ class Call:
     """The size or the scalar that it reads out of a tensor, if it is an `item`."""
     regions: tuple[Trace, ...] = ()
     """Those of a `cond` or a `while_loop`, whose `args` are just its tensors."""
+    seed: Tensor | None = None
+    """If its random numbers come from a seed of its own, and not from the graph's."""
 
 
 @dataclass(frozen=True)

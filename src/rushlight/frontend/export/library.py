@@ -18,7 +18,14 @@ from rushlight.runtime.executable import Ints
 
 
 class TorchLibrary:
-    def __init__(self, exported: Exported) -> None:
+    def __init__(self, trees: dict[str, Any], positional: Sequence[str], results: Any) -> None:
+        """`trees` say how each argument is nested, and `results` how the results are."""
+        self._trees, self._positional, self._results = trees, positional, results
+        self.at_start: set[str] = set()
+        """The arguments whose storage the program counts in, from its start."""
+
+    @staticmethod
+    def of(exported: Exported) -> TorchLibrary:
         program = exported.program
         signature = program.module_call_graph[0].signature
         by_position, by_keyword = program.call_spec.in_spec.children()
@@ -26,18 +33,10 @@ class TorchLibrary:
             [*(signature.forward_arg_names or ())][: by_position.num_children] if signature else []
         )
         names += [f"args_{k}" for k in range(len(names), by_position.num_children)]
-        self._trees = dict(
-            zip(
-                [*names, *by_keyword.context],
-                by_position.children() + by_keyword.children(),
-                strict=True,
-            )
-        )
-        further = exported.parameters[len(names) :]
-        self._positional = [*names, *itertools.takewhile(self._trees.__contains__, further)]
-        self.at_start: set[str] = set()
-        """The arguments whose storage the program counts in, from its start."""
-        self._results = program.call_spec.out_spec
+        children = by_position.children() + by_keyword.children()
+        trees = dict(zip([*names, *by_keyword.context], children, strict=True))
+        further = itertools.takewhile(trees.__contains__, exported.parameters[len(names) :])
+        return TorchLibrary(trees, [*names, *further], program.call_spec.out_spec)
 
     def leaf_names(self) -> list[str]:
         """Such as `x` and `cache['keys'][0]`."""

@@ -77,12 +77,12 @@ class Snapshot:
         return SEED in self.graph.symbols
 
     def fixed(self, bound: Mapping[Symbol, int]) -> Snapshot:
-        def placed(x: Placed) -> Placed:
+        def at(x: Placed) -> Placed:
             return Placed(*bind((x.type, x.strides, x.offset), bound))
 
         convention = self.convention
         results = (
-            replace(x, view=placed(x.view)) if isinstance(x, Result) and x.view else x
+            replace(x, view=at(x.view)) if isinstance(x, Result) and x.view else x
             for x in convention.results
         )
         return replace(
@@ -92,8 +92,8 @@ class Snapshot:
             contract=self.contract.fixed(bound),
             convention=replace(
                 convention,
-                inputs=tuple(map(placed, convention.inputs)),
-                fresh=tuple(map(placed, convention.fresh)),
+                inputs=tuple(map(at, convention.inputs)),
+                fresh=tuple(map(at, convention.fresh)),
                 results=tuple(results),
             ),
         )
@@ -136,7 +136,7 @@ def _ties(held: Mapping[int, tuple[str, torch.Tensor]]) -> dict[int, int]:
     return {k: j for k, key in keys.items() if (j := first.setdefault(key, k)) != k}
 
 
-def _placed(meta: Meta) -> Placed:
+def placed(meta: Meta) -> Placed:
     return Placed(meta.type, meta.type_strides, meta.offset * (1 + meta.dtype.is_complex))
 
 
@@ -147,7 +147,7 @@ class _Reader:
         ties = _ties(self._held)
         with ThreadPoolExecutor(1) as pool:  # The weights are copied while the graph is read.
             self._copies = {
-                id(x): pool.submit(_copied, x) for k, (_, x) in self._held.items() if k not in ties
+                id(x): pool.submit(copied, x) for k, (_, x) in self._held.items() if k not in ties
             }
             self._capture = Capture(self._program.graph_module, examples, recorder, tied=ties)
         if self._capture.obstacles:
@@ -211,7 +211,7 @@ class _Reader:
 
     def _kept(self, names: list[str], tensor: torch.Tensor) -> Held:
         copying = self._copies.get(id(tensor))
-        return Held(tuple(names), copying.result() if copying else _copied(tensor))
+        return Held(tuple(names), copying.result() if copying else copied(tensor))
 
     def snapshot(self, keep: Collection[compat.OpOverload], dump: Dump) -> Snapshot:
         results, copy = self._user_results(), self._capture.functionaliser.copy
@@ -254,7 +254,7 @@ class _Reader:
                 paired = result.fresh and signature.fresh[position].dtype.is_complex
                 form = "number" if result.as_number else "complex" if paired else "tensor"
                 return Result(
-                    result.fresh, position, _placed(result.view) if result.view else None, form
+                    result.fresh, position, placed(result.view) if result.view else None, form
                 )
             if isinstance(result, Expr | Scalar):
                 numbers.append(result)
@@ -270,12 +270,12 @@ class _Reader:
                 )
                 for m in metas
             ),
-            tuple(map(_placed, signature.fresh[: count - len(values)])),
+            tuple(map(placed, signature.fresh[: count - len(values)])),
             targets,
             frozenset(targets if self._exported.saw_layout else ()),
             tuple(map(described, signature.results[0])),
         )
-        library = TorchLibrary(self._exported)
+        library = TorchLibrary.of(self._exported)
         arguments = [*map(_argument, library.leaf_names(), self._leaves)]
         rooms = [reach.room for reach in signature.reaches]
         contract = contract_of(self._program, arguments, graph, numbers, rooms, self._recorder)
@@ -300,7 +300,7 @@ def _argument(name: str, leaf: Any) -> Argument:
     return Argument(name, leaf if isinstance(leaf, Expr) else Fixed(leaf))
 
 
-def _copied(tensor: torch.Tensor) -> Array:
+def copied(tensor: torch.Tensor) -> Array:
     """NumPy copies on one thread, and on large pages, which are quicker to touch."""
     array = to_array(tensor)
     (memory,) = aligned([TensorType(DType.of(array), array.shape)])

@@ -5,11 +5,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rushlight.frontend.rules.registry import Checker, aten, rule
+from rushlight.frontend.rules.registry import Checker, Stream, aten, rule
 from rushlight.frontend.rules.sorting import in_order
 from rushlight.ir import ops, sizes
 from rushlight.ir.composites import SearchSorted
-from rushlight.ir.effects import SEED
 from rushlight.ir.graph import Value, apply
 from rushlight.ir.ops import Operand, add, mul
 from rushlight.ir.primitives import Scan
@@ -35,11 +34,11 @@ def _hashed(start: Value, counter: Value) -> Value:
 class Draws:
     """The random numbers of one op. Each request gives new ones."""
 
-    def __init__(self, stream: Callable[[], int], shape: Sequence[Size]) -> None:
+    def __init__(self, stream: Stream, shape: Sequence[Size]) -> None:
         self._stream, self._shape = stream, tuple(shape)
 
     def bits(self) -> Value:
-        start = _hashed(ops.as_value(SEED, DType.u64), ops.as_value(self._stream(), DType.u64))
+        start = _hashed(*(ops.as_value(x, DType.u64) for x in self._stream()))
         positions = ops.reshape(ops.iota([sizes.product(self._shape)]), self._shape)
         return _hashed(start, ops.convert(positions, DType.u64))
 
@@ -72,9 +71,7 @@ def _random(*overloads: Any) -> Callable[[Callable[..., Any]], None]:
 
     def register(function: Callable[..., Any]) -> None:
         @rule(*overloads)
-        def draw(
-            *args: Any, out: TensorType, stream: Callable[[], int], has_generator: bool
-        ) -> Any:
+        def draw(*args: Any, out: TensorType, stream: Stream, has_generator: bool) -> Any:
             if has_generator:
                 return NotImplemented
             result = function(Draws(stream, out.shape), out.dtype, *args)
@@ -178,7 +175,7 @@ def multinomial(
     _generator: Any,
     *,
     out: TensorType,
-    stream: Callable[[], int],
+    stream: Stream,
     has_generator: bool,
     check: Checker,
 ) -> Any:

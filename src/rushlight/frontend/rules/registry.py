@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import torch
 
@@ -16,12 +16,15 @@ from rushlight.frontend.tensors import DTYPES
 from rushlight.frontend.trace import Call, Tensor, written_positions
 from rushlight.ir.effects import Check
 from rushlight.ir.graph import Node, Value, make_node
+from rushlight.ir.ops import Operand
 from rushlight.ir.shapes import dense_strides
 from rushlight.ir.sizes import Expr
 from rushlight.ir.types import DType, TensorType
 
 aten = torch.ops.aten
 F = TypeVar("F", bound=Callable[..., Any])
+Stream: TypeAlias = Callable[[], tuple[Operand, int]]
+"""Gives a seed, and a number that no other user of that seed gets."""
 
 
 class Checker(Protocol):
@@ -40,8 +43,7 @@ class Context:
     call: Call
     effects: list[Node]
     define: Definer
-    stream: Callable[[], int]
-    """Gives a number that no other random op of the graph has."""
+    stream: Stream
 
     @property
     def number(self) -> Any:

@@ -1,0 +1,1 @@
+"""The `"lazy"` device: ops are recorded, and compiled a step at a time."""

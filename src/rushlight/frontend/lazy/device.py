@@ -1,0 +1,176 @@
+"""The device's one tape: when it is run, and what becomes of a failure."""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from rushlight.errors import UnsupportedError
+from rushlight.frontend import compat
+from rushlight.frontend.capture import users_line
+from rushlight.frontend.lazy.plans import Plan, Tracer
+from rushlight.frontend.lazy.steps import Steps
+from rushlight.frontend.lazy.tape import FIRST_LIMIT, Cell, Entry, Place, Recording, next_cut
+from rushlight.frontend.options import Options
+from rushlight.frontend.trace import Unsupported
+
+_MOST_PLANS = 1 << 14
+_MOST_UPLOADED_BYTES = 1 << 27
+
+
+@dataclass
+class Metrics:
+    compilations: int = 0
+    cache_hits: int = 0
+    early_runs: Counter[str] = field(default_factory=Counter)
+    fallbacks: Counter[str] = field(default_factory=Counter)
+
+
+class _Thread(threading.local):
+    op_by_op = False
+
+
+class Device:
+    """Whoever uses it holds its lock."""
+
+    def __init__(self) -> None:
+        self.lock, self.thread = threading.RLock(), _Thread()
+        self.options, self.metrics = Options(), Metrics()
+        self.plans: dict[Any, Plan] = {}
+        self.tape: list[Entry] = []
+        self.number = 0
+        """How many tapes there have been before this one."""
+        self._tracer: Tracer | None = None
+        self._steps = Steps()
+        self._limit, self._cuts, self._uploaded = FIRST_LIMIT, False, 0
+        self._unreported: BaseException | None = None
+        self._reported: set[Unsupported] = set()
+
+    @property
+    def tracer(self) -> Tracer:
+        if self._tracer is None or len(self.plans) > _MOST_PLANS:
+            self._tracer, self.plans = Tracer(), {}
+        return self._tracer
+
+    def configure(self, **options: Any) -> None:
+        self.options = Options.parse(None, vars(self.options) | options)
+        self._reported.clear()
+
+    def record(self, entry: Entry) -> None:
+        for place in entry.operands:
+            if place.cell.error:
+                self._raise(place.cell.error)
+            place.cell.read_in = self.number
+        for k in entry.plan.written:
+            entry.operands[k].cell.written_in = self.number
+        self.tape.append(entry)
+        if self.thread.op_by_op:
+            self.run()
+        elif len(self.tape) >= self._limit:
+            if not self._cuts:
+                self._limit, self._cuts = next_cut(self.tape)
+            if len(self.tape) >= self._limit:
+                self.run("a long tape", anywhere=True)
+
+    def uploading(self, size: int) -> None:
+        """The tape keeps what it reads, even when the user no longer does."""
+        if self.tape and self._uploaded > _MOST_UPLOADED_BYTES:
+            self.run("a tape that holds much memory", anywhere=True)
+        self._uploaded += size if self.tape else 0
+
+    def read(self, place: Place, why: str) -> torch.Tensor:
+        """The place's own memory, up to date."""
+        if place.cell.written_in == self.number:
+            self.run(why, reading=place.cell)
+        if place.cell.error:
+            self._raise(place.cell.error)
+        with compat.plain_dispatch():
+            return place.real()
+
+    def mark_step(self) -> None:
+        self.run()
+        if self._unreported:
+            self._raise(self._unreported)
+
+    def run(self, why: str = "", anywhere: bool = False, reading: Cell | None = None) -> None:
+        """`why` it is run before the step's end. An error that spares `reading` can wait."""
+        if not self.tape:
+            return
+        if why:
+            self.metrics.early_runs[
+                why if anywhere else "{} at {}:{}".format(why, *users_line())
+            ] += 1
+        with compat.plain_dispatch():
+            recording, failure = Recording(self.tape, Cell.is_live), None
+            try:
+                self._run(recording)
+            except Exception as error:
+                failure = error
+            # Only now, so that an interrupt during a compilation loses nothing.
+            self.tape, self.number = [], self.number + 1
+            self._limit, self._cuts, self._uploaded = FIRST_LIMIT, False, 0
+            if failure:
+                failure, can_wait = self._salvage(recording, failure)
+                if not (reading and can_wait):
+                    self._raise(failure)
+                self._unreported = self._unreported or failure
+
+    def _raise(self, error: BaseException) -> None:
+        if error is self._unreported:
+            self._unreported = None
+        raise error
+
+    def report(self, left: Sequence[Unsupported]) -> None:
+        """Of ops that PyTorch is about to run. Each line of the program is warned of once."""
+        options = self.options
+        if self.thread.op_by_op and options.fallback == "allow":
+            options = replace(options, fallback="warn")
+        if options.fallback == "error" or not self._reported.issuperset(left):
+            options.report(left, whole_graph=False)
+        self._reported.update(left if options.fallback == "warn" else ())
+        self.metrics.fallbacks.update(x.what for x in left)
+
+    def _run(self, recording: Recording) -> None:
+        if not recording.entries:
+            return
+        self.report([Unsupported(x, e.source) for e in recording.entries for x in e.plan.left])
+        step, values, is_new = self._steps.find(recording, self.tracer, self.options.target)
+        self.metrics.compilations += is_new
+        self.metrics.cache_hits += not is_new
+        step.run(recording, values)
+
+    def _salvage(self, recording: Recording, failure: BaseException) -> tuple[BaseException, bool]:
+        """Run a step that failed an op at a time. Gives its first error, and whether that can wait.
+
+        A tensor that an error reaches goes back to its value before the step, if it had one.
+        """
+        before = {x.cell: x.real().clone() for x in recording.updated}
+        pending, errors = recording.entries[::-1], list[BaseException]()
+        vars(recording).clear()  # So that each result is freed after its last use.
+        everything: Callable[[Cell], bool] = bool
+        while pending:
+            entry = pending.pop()
+            error = next((x.cell.error for x in entry.operands if x.cell.error), None)
+            try:
+                if error is None:
+                    self._run(Recording([entry], everything))
+            except Exception as raised:
+                # That of the whole step lists every op that is unsupported.
+                listed = isinstance(raised, UnsupportedError) and type(failure) is type(raised)
+                errors.append(error := failure if listed else raised)
+                if not listed:
+                    raised.add_note(f"It comes from {entry.source.op}, at {entry.source}.")
+            for place in entry.changed if error else ():
+                place.cell.error = error
+        restored = [cell for cell in before if cell.error]
+        for cell in restored:
+            cell.data, cell.error = before[cell], None
+        return (errors[0], not restored) if errors else (failure, False)
+
+
+DEVICE = Device()

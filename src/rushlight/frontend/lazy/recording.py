@@ -1,0 +1,169 @@
+"""Records one ATen call on lazy tensors. Every op of a step comes this way, so it is kept short."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from rushlight.errors import UnsupportedError
+from rushlight.frontend import compat
+from rushlight.frontend.capture import users_line
+from rushlight.frontend.compat import OpOverload
+from rushlight.frontend.lazy.device import DEVICE
+from rushlight.frontend.lazy.plans import Hole, Plan, make_plan
+from rushlight.frontend.lazy.tape import Cell, Entry, Owner, Place
+from rushlight.frontend.lazy.tensor import LazyTensor, wrap
+from rushlight.frontend.tensors import draw_seed
+from rushlight.frontend.trace import Meta, leaves, map_leaves, written_positions
+from rushlight.ir.shapes import dense_order
+
+aten = torch.ops.aten
+
+_LONGEST_CHAIN = 32
+_TAKE_CPU_TENSORS = ("index", "_unsafe_index", "_index_put", "_ctc_loss", "_pack_padded", "copy_")
+"""The ops that take tensors of any rank from the CPU, on other devices too."""
+
+
+def _describe(
+    op: OpOverload, values: Any, key: list[Any], tensors: list[LazyTensor], floats: list[float]
+) -> None:
+    for x in values:
+        kind = type(x)
+        if kind is LazyTensor:
+            key.append(x._place.key)
+            tensors.append(x)
+        elif kind is float:
+            key.append(float)
+            floats.append(x)
+        elif kind is list or kind is tuple:
+            key.append((len(x),))
+            _describe(op, x, key, tensors, floats)
+        elif kind is int or x is None:
+            key.append(x)
+        elif isinstance(x, torch.Tensor):
+            _describe(op, [_brought(op, x)], key, tensors, floats)
+        else:  # Python takes True for 1.
+            key.append((kind, kind is torch.Generator or repr(x) if kind is not bool else x))
+
+
+def _brought(op: OpOverload, x: torch.Tensor) -> LazyTensor:
+    if not x.is_cpu or (x.dim() and not op.overloadpacket.__name__.startswith(_TAKE_CPU_TENSORS)):
+        raise _two_devices(op, x)
+    with compat.plain_dispatch():
+        return adopt(x.detach().resolve_conj().resolve_neg().clone())
+
+
+def _two_devices(op: OpOverload, x: torch.Tensor) -> RuntimeError:
+    return RuntimeError(
+        f"Expected all tensors to be on the same device, but {op} found lazy:0 and {x.device}"
+    )
+
+
+def plan_for(op: OpOverload, args: Any, kwargs: Any) -> tuple[Plan, list[LazyTensor], list[float]]:
+    key: list[Any] = [op, torch.get_default_dtype()]
+    tensors: list[LazyTensor] = []
+    floats: list[float] = []
+    _describe(op, args, key, tensors, floats)
+    if kwargs:
+        key += kwargs
+        _describe(op, kwargs.values(), key, tensors, floats)
+    plan = DEVICE.plans.get(loose := tuple(key)) or _new(loose, op, args, kwargs, tensors, floats)
+    if floats and (plan.obstacle or plan.left):  # It may need to know them.
+        exact, floats = (loose, repr(floats)), []
+        plan = DEVICE.plans.get(exact) or _new(exact, op, args, kwargs, tensors, floats)
+    return plan, tensors, floats
+
+
+def _new(
+    key: Any, op: OpOverload, args: Any, kwargs: Any, tensors: list[LazyTensor], floats: list[float]
+) -> Plan:
+    metas = [replace(x._place.meta, offset=0) for x in tensors]
+    with compat.plain_dispatch():
+        plan = make_plan(DEVICE.tracer, op, args, kwargs, metas, len(floats))
+    DEVICE.plans[key] = plan
+    return plan
+
+
+def record(
+    plan: Plan, tensors: list[LazyTensor], floats: list[float], args: Any, kwargs: Any
+) -> Any:
+    """The call's results."""
+    if plan.view is not None:
+        return _view(plan, tensors[0])
+    op, seed = plan.template.op, None
+    if plan.written and (kwargs or type(args[0]) is not LazyTensor or len(plan.written) > 1):
+        given = [x for x in leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+        for k in plan.written:
+            if given[k] is not tensors[k]:
+                raise _two_devices(op, given[k])
+    if plan.draws:  # Now, since the generator may be seeded again before the step runs.
+        seed = draw_seed(kwargs.get("generator"))
+    if plan.sized_by_data:
+        DEVICE.run(str(op))
+    owners = [Owner() for _ in plan.fresh]
+    made = [Place(Cell(x, None, DEVICE.number), meta) for x, meta in zip(owners, plan.fresh)]  # noqa: B905
+    DEVICE.record(Entry(plan, [x._place for x in tensors], made, floats, seed, users_line()))
+    if plan.sized_by_data:
+        DEVICE.run()
+        fresh = [adopt(place.cell.data) for place in made if place.cell.data is not None]
+    else:
+        fresh = [*map(wrap, made, owners)]
+
+    def result(x: Any) -> Any:
+        return (fresh if x.kind == "fresh" else tensors)[x.position] if type(x) is Hole else x
+
+    return map_leaves(result, plan.results)
+
+
+def _view(plan: Plan, base: LazyTensor) -> LazyTensor:
+    assert plan.view is not None
+    place = Place(base._place.cell, plan.view, base._place, plan)
+    if place.depth > _LONGEST_CHAIN and place.meta.dtype == place.root.meta.dtype:
+        return as_strided(base, *place.key[1:], place.offset)
+    return sharing(base, place)
+
+
+def sharing(base: LazyTensor, place: Place) -> LazyTensor:
+    """A view of a normal tensor is normal, in inference mode too."""
+    if torch.is_inference_mode_enabled() == base.is_inference():
+        return wrap(place, base._owner)
+    with torch.inference_mode(base.is_inference()):
+        return wrap(place, base._owner)
+
+
+def as_strided(
+    x: LazyTensor, shape: Sequence[int], strides: Sequence[int], offset: int | None = None
+) -> LazyTensor:
+    """It counts from the start of the cell, whatever view `x` is."""
+    root = sharing(x, x._place.root)
+    if root.dtype != x.dtype:
+        root = as_strided(root, [root.numel()], [1], 0)
+        root = _checked_view(aten.view.dtype, root, x.dtype)
+    offset = x._place.offset if offset is None else offset
+    return _checked_view(aten.as_strided.default, root, list(shape), list(strides), offset)
+
+
+def _checked_view(op: OpOverload, *args: Any) -> LazyTensor:
+    plan = plan_for(op, args, {})[0]
+    if plan.view is None:
+        raise UnsupportedError(f"the lazy device cannot make this {op}: {plan.obstacle}")
+    return _view(plan, args[0])
+
+
+def adopt(data: torch.Tensor) -> LazyTensor:
+    """A lazy tensor on memory that nothing else uses."""
+    shape, strides, owner = tuple(data.shape), data.stride(), Owner()
+    DEVICE.uploading(data.nbytes)
+    if dense_order(shape, strides) is not None or not data.numel():
+        return wrap(Place(Cell(owner, data), Meta(data.dtype, shape, strides)), owner)
+    span = 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+    with compat.plain_dispatch():
+        flat = data.as_strided([span], [1])
+    return as_strided(adopt(flat), shape, strides, 0)
+
+
+def writes_to_outs(op: OpOverload) -> bool:
+    return any(compat.schema(op).arguments[k].is_out for k in written_positions(op))

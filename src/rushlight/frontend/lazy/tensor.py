@@ -1,0 +1,110 @@
+"""The tensors on the `"lazy"` device. They have sizes and strides, and their data comes later."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+
+from rushlight.frontend import compat
+from rushlight.frontend.lazy.device import DEVICE
+from rushlight.frontend.lazy.tape import Owner, Place
+
+LAZY = torch.device("lazy", 0)
+OWN_ATTRIBUTES = frozenset(("_place", "_owner", compat.PARAMETER_MARK))
+
+
+class LazyTensor(torch.Tensor):
+    dispatch: ClassVar[Callable[..., Any]]
+    """`(op, args, kwargs)`. It is set when the device is registered."""
+    _place: Place
+    _owner: Owner
+
+    __torch_function__ = compat.NO_TORCH_FUNCTION
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: compat.OpOverload, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return LazyTensor.dispatch(op, args, kwargs or {})
+
+    @property  # type: ignore[override]
+    def data(self) -> torch.Tensor:
+        return compat.DATA.__get__(self)  # type: ignore[no-any-return]
+
+    @data.setter
+    def data(self, new: torch.Tensor) -> None:
+        compat.DATA.__set__(self, new)
+        assert isinstance(new, LazyTensor)  # PyTorch has refused anything else.
+        self._place, self._owner = new._place, new._owner
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        value, suffixes = read(self, "printing"), [f"device='{self.device}'"]
+        if self.grad_fn is not None:
+            suffixes.append(f"grad_fn=<{self.grad_fn.name().rpartition('::')[2]}>")
+        elif self.requires_grad:
+            suffixes.append("requires_grad=True")
+        heading = "Parameter containing:\n" * isinstance(self, torch.nn.Parameter)
+        return f"{heading}{repr(value)[:-1]}, {', '.join(suffixes)})"
+
+    def __format__(self, spec: str) -> str:
+        return object.__format__(self, spec) if self.dim() else format(self.detach().item(), spec)
+
+    def tolist(self) -> Any:
+        return read(self, "tolist").tolist()
+
+    def numpy(self, *, force: bool = False) -> np.ndarray[Any, Any]:
+        """A copy. It is read-only, since a write to it would not reach the tensor."""
+        value = read(self, "numpy").clone().requires_grad_(self.requires_grad)
+        array = value.numpy(force=force)
+        array.flags.writeable = False
+        return array
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """It is saved as a tensor on the CPU, which loads without Rushlight."""
+        value = read(self, "saving")
+        if isinstance(self, torch.nn.Parameter):
+            value = torch.nn.Parameter(value, self.requires_grad)
+        vars(value).update(users_attributes(self))
+        return value.requires_grad_(self.requires_grad).__reduce_ex__(protocol)
+
+    def __copy__(self) -> torch.Tensor:
+        twin = self.detach().requires_grad_(self.requires_grad)
+        vars(twin).update(vars(self))
+        return twin
+
+    def __deepcopy__(self, memo: dict[Any, Any]) -> torch.Tensor:
+        if not self.is_leaf:
+            raise RuntimeError("only tensors that are leaves of the autograd graph can be copied")
+        root = self._place.root
+        if root not in memo:  # The copies of two views share memory too.
+            memo[root] = wrap(root, self._owner).clone()
+        twin = wrap(self._place.within(memo[root]._place), memo[root]._owner)
+        memo[id(self)] = twin.requires_grad_(self.requires_grad)
+        others = {name: x for name, x in vars(self).items() if name not in vars(twin)}
+        vars(twin).update(copy.deepcopy(others, memo))
+        if not isinstance(self, torch.nn.Parameter):
+            twin.grad = copy.deepcopy(self.grad, memo)
+        return twin
+
+
+def users_attributes(tensor: torch.Tensor) -> dict[str, Any]:
+    return {name: x for name, x in vars(tensor).items() if name not in OWN_ATTRIBUTES}
+
+
+def wrap(place: Place, owner: Owner) -> LazyTensor:
+    dtype, shape, strides = place.key
+    tensor: LazyTensor = compat.make_wrapper(
+        LazyTensor, shape, strides, place.offset, None, dtype, torch.strided, LAZY
+    )
+    tensor._place, tensor._owner = place, owner
+    return tensor
+
+
+def read(tensor: LazyTensor, why: str) -> torch.Tensor:
+    """The tensor's own memory on the CPU, up to date."""
+    with DEVICE.lock:
+        return DEVICE.read(tensor._place, why)

@@ -1,0 +1,70 @@
+"""Importing this makes PyTorch's `"lazy"` device work: ops on it are recorded, and compiled and run
+at `mark_step()` or when a value is read."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from rushlight.garbage import uncollected
+
+with uncollected():
+    from rushlight.frontend import compat
+    from rushlight.frontend.lazy import dispatch, modules
+    from rushlight.frontend.lazy.device import DEVICE
+
+if TYPE_CHECKING:
+    from rushlight.frontend.export.program import Program
+
+__all__ = ["configure", "mark_step", "metrics", "op_by_op", "pending"]
+
+_libraries = dispatch.register()
+compat.around_conversions(modules.keeping_parameters)
+
+
+def mark_step() -> None:
+    """Compute every lazy tensor that is still in use."""
+    with DEVICE.lock:
+        DEVICE.mark_step()
+
+
+def metrics() -> dict[str, Any]:
+    """Counts so far: `compilations`, `cache_hits`, `early_runs` by cause, `fallbacks` by op."""
+    with DEVICE.lock:
+        counts = (
+            (x.name, getattr(DEVICE.metrics, x.name)) for x in dataclasses.fields(DEVICE.metrics)
+        )
+        return {name: dict(x) if isinstance(x, dict) else x for name, x in counts}
+
+
+def configure(*, target: str | None = None, fallback: str | None = None) -> None:
+    """Set these options of `torch.compile`'s for the steps that run from now on."""
+    given = {"target": target, "fallback": fallback}
+    with DEVICE.lock:
+        DEVICE.configure(**{name: x for name, x in given.items() if x is not None})
+
+
+@contextlib.contextmanager
+def op_by_op() -> Iterator[None]:
+    """Compile and run each op of this thread at once, so that an error is raised at its line."""
+    with DEVICE.lock:
+        DEVICE.run("op_by_op")
+    before, DEVICE.thread.op_by_op = DEVICE.thread.op_by_op, True
+    try:
+        yield
+    finally:
+        DEVICE.thread.op_by_op = before
+
+
+def pending(*outputs: Any) -> "Program":
+    """The recorded work that makes these tensors, which stays recorded.
+
+    The program takes no arguments: the tensors that the work starts from are its weights.
+    """
+    from rushlight.frontend.lazy.exporting import pending_program
+
+    return pending_program(outputs[0] if len(outputs) == 1 else outputs)
+
+
+def __dir__() -> list[str]:
+    return __all__
