@@ -417,6 +417,12 @@ def new_integer(shape_env: Any, name: str, value: int, is_size: bool) -> Any:
     return shape_env.create_symintnode(symbol, hint=value)
 
 
+def takes_symbols(type: Any) -> bool:
+    """Whether an integer of this type in a schema may be symbolic."""
+    kinds = "SymIntType", "NumberType", "TensorType"
+    return type.kind() in kinds or any(map(takes_symbols, type.containedTypes()))
+
+
 def in_pieces(op: OpOverload, args: Any, kwargs: Any) -> Any:
     """Call the kernel that does an op, on any device, by calling others."""
     keys = torch._C.DispatchKey

@@ -114,7 +114,7 @@ def _blank(op: OpOverload, args: Any, kwargs: Any, lifts: bool) -> Plan:
         return Hole(kind, len(found[kind]) - 1)
 
     def argument(parameter: Any, value: Any) -> Any:
-        may_vary = any(name in str(parameter.real_type) for name in ("SymInt", "number", "Tensor"))
+        may_vary = compat.takes_symbols(parameter.real_type)
 
         def leaf(x: Any) -> Any:
             if isinstance(x, torch.Tensor):
