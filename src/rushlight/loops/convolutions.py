@@ -21,9 +21,15 @@ from rushlight.loops.nests import (
     SlidingNest,
     WinogradNest,
     axes_over,
+    count,
+    extents,
 )
 
 _FEWEST_FEATURES, _SMALL_IMAGE, _SHORT_RUN, _LONGEST_SLIDING_WINDOW = 3, 512, 16, 32
+_FEW_PIXELS = 64
+"""Fewer fill no tile, so the pixels of all the images are the columns of one product."""
+_LONGEST_STEP = 512
+"""Of the first axis of the sum, along which it is cut into slices."""
 
 
 def tap(
@@ -174,11 +180,19 @@ def convolution(nests: NestBuilder, op: p.Convolution, result: Value) -> None:
     x, weight, *_ = result.operands
     batch, features, *space = result.shape
     per_group = features // op.groups
-    axes, (image, group, row, *place) = axes_over((batch, op.groups, per_group, *space), "i")
+    axes, (group, image, row, *place) = axes_over((op.groups, batch, per_group, *space), "i")
     inner, (channel, *taps) = axes_over(weight.shape[1:], "r")
+    # A weight's gradient is a convolution with a large window, and a few pixels in each result.
+    together = sizes.hint(sizes.product(space)) < _FEW_PIXELS and batch != 1
+    if together and len(inner) > 2 and sizes.hint(count(inner[1:])) > _LONGEST_STEP:
+        both = Axis(inner[0].name, count(inner[:2]))
+        parts = dict(zip(inner[:2], unflatten(both, extents(inner[:2])), strict=True))
+        channel, *taps = (sizes.substitute(i, parts) for i in (channel, *taps))
+        inner = (both, *inner[2:])
     feature, leading = group * per_group + row, (image, group * weight.shape[1] + channel)
     pixel = tap(nests, op, x, leading, tuple(place), tuple(taps), zero(x.dtype))
     columns, at = tuple(i for i in place if isinstance(i, Axis)), (feature, channel, *taps)
+    columns = (image, *columns) if together and isinstance(image, Axis) else columns
     tiled = (
         columns and inner and result.dtype.is_float and sizes.hint(per_group) >= _FEWEST_FEATURES
     )
@@ -191,7 +205,8 @@ def convolution(nests: NestBuilder, op: p.Convolution, result: Value) -> None:
             factor = nests.copy(weight, innermost=0).at(at)
         write = nests.allocate(result, strides).at(index)
         return sum_of_products(nests, write, axes, inner, pixel, factor)
-    write = nests.allocate(result).at((image, feature, *place))
+    order = [1, 0, *range(2, result.rank)] if together else None
+    write = nests.allocate(result, dense_strides(result.shape, order)).at((image, feature, *place))
     strided, other = nests.strided(weight, at, (row,), inner), converted(pixel, result.dtype)
     nests.steps.append(
         Contraction(

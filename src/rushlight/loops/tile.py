@@ -109,17 +109,24 @@ def _merged(kernel: Kernel) -> Kernel:
     anchor = kernel.anchor
     runs: Sequence[Axes] = kernel.rows, kernel.columns
     if isinstance(anchor, Contraction):
-        runs = [anchor.inner if anchor.rows_stay else anchor.columns]
-    found = _all_sizes(kernel.nests)
+        runs = [anchor.inner] if anchor.rows_stay else [anchor.columns, anchor.inner[1:]]
     for run in runs:
-        for outer, inner in itertools.pairwise(run):
-            steps = [(sizes.stride(size, outer), sizes.stride(size, inner)) for size in found]
-            if all(b is not None and a == b * inner.extent for a, b in steps):
-                both = Axis(outer.name, outer.extent * inner.extent)
-                index = unflatten(both, (outer.extent, inner.extent))
-                mapping = dict(zip((outer, inner), index, strict=True))
-                return _merged(_exchanged(kernel, (outer, inner), (both,), mapping))
+        for pair in itertools.pairwise(run):
+            if joined := as_one(kernel.nests, *pair):
+                both, mapping = joined
+                return _merged(_exchanged(kernel, pair, (both,), mapping))
     return kernel
+
+
+def as_one(nests: Iterable[Nest], outer: Axis, inner: Axis) -> tuple[Axis, dict[Axis, Size]] | None:
+    """If the nests walk two axes as one: that axis, and the two in terms of it."""
+    for size in _all_sizes(nests):
+        step = sizes.stride(size, inner)
+        if step is None or sizes.stride(size, outer) != step * inner.extent:
+            return None
+    both = Axis(outer.name, outer.extent * inner.extent)
+    index = unflatten(both, (outer.extent, inner.extent))
+    return both, dict(zip((outer, inner), index, strict=True))
 
 
 # Choosing

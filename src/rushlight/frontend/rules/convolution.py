@@ -51,10 +51,12 @@ def _transposed(op: Convolution, x: Value, weight: Value, space: Shape) -> Value
 
 def _weight_gradient(op: Convolution, x: Value, grad: Value, window: Shape) -> Value:
     """The batch takes the place of the channels, and the gradient that of the weight."""
+    columns = zip(grad.shape[2:], op.strides, window, op.dilations, strict=True)
+    read = tuple((count - 1) * step + (width - 1) * gap + 1 for count, step, width, gap in columns)
+    x, none = _cropped(ops.pad(x, op.before, op.after), read), (0,) * len(window)
     images = ops.swap_axes(_swap_within_groups(ops.swap_axes(x, 0, 1), op.groups), 0, 1)
-    swapped = replace(op, strides=op.dilations, dilations=op.strides)
-    sums = apply(swapped, images, ops.swap_axes(grad, 0, 1))
-    return ops.swap_axes(_cropped(sums, window), 0, 1)
+    swapped = Convolution(op.dilations, op.strides, none, none, op.groups)
+    return ops.swap_axes(apply(swapped, images, ops.swap_axes(grad, 0, 1)), 0, 1)
 
 
 @rule(aten.convolution)

@@ -12,12 +12,13 @@ from dataclasses import dataclass, replace
 from rushlight.ir import sizes
 from rushlight.ir.sizes import Size
 from rushlight.loops.builder import run_stride
-from rushlight.loops.expressions import Expression, Load, unconverted
-from rushlight.loops.nests import Axes, Contraction, Elementwise, Kernel, count, extents
+from rushlight.loops.expressions import Expression, Load, Substitution, unconverted
+from rushlight.loops.nests import Axes, Contraction, Elementwise, Kernel, Tiling, count, extents
+from rushlight.loops.tile import as_one
 from rushlight.targets.cpu.evaluator import Evaluator, Point
 from rushlight.targets.cpu.fused import run_elementwise
 from rushlight.targets.cpu.machine import Machine, Tile
-from rushlight.targets.cpu.packing import Packed, padded_stride, place_within
+from rushlight.targets.cpu.packing import Packed, even_step, padded_stride, place_within
 from rushlight.targets.cpu.product import Matrix, multiply
 from rushlight.targets.cpu.sweep import Span, sweep
 from rushlight.targets.cpu.tasks import Tasks, sharers
@@ -36,9 +37,17 @@ def run_epilogue(
 ) -> None:
     """Write a block of the anchor's result, and of all that is fused after it."""
     first = Elementwise(axes=kernel.rows, write=kernel.nests[0].write, value=result)
-    nests = [first, *kernel.computations]
+    nests, tiling = [first, *kernel.computations], kernel.tiling
+    # The product may need the rows of an image apart, where what follows it does not.
+    while len(spans) > 2 and tiling == Tiling(spans[-1].axis):
+        *others, outer, last = spans
+        if last != Span.whole(last.axis) or not (joined := as_one(nests, outer.axis, last.axis)):
+            break
+        both, mapping = joined
+        nests, tiling = [n.moved(Substitution(mapping), n.axes) for n in nests], Tiling(both)
+        spans = [*others, Span(both, outer.start * last.count, outer.count * last.count)]
     roots = [nest.value for nest in nests]
-    for inner in sweep(evaluate, point, spans, kernel.tiling, evaluate.machine.lanes(), roots):
+    for inner in sweep(evaluate, point, spans, tiling, evaluate.machine.lanes(), roots):
         run_elementwise(evaluate, kernel, nests, inner)
 
 
@@ -47,7 +56,7 @@ class _Blocking:
     tile: Tile
     batch: Axes
     columns: Axes
-    """One axis, or two whose rows are short: then a block is some whole rows of an image."""
+    """One axis, or several: then a block is some whole rows of an image, or whole images."""
     column_unit: int
     """Blocks start at multiples of this along the first of `columns`."""
     column_blocks: Size
@@ -59,8 +68,9 @@ class _Blocking:
     @staticmethod
     def choose(nest: Contraction, machine: Machine, threads: Size) -> _Blocking:
         dtype = nest.write.dtype
-        long_rows = sizes.hint(nest.columns[-1].extent) > _MOST_COLUMNS
-        first, *rest = columns = nest.columns[-1:] if long_rows else nest.columns[-2:]
+        runs = (nest.columns[k:] for k in range(len(nest.columns)))
+        columns = next(run for run in runs if sizes.hint(count(run[1:])) <= _MOST_COLUMNS)
+        first, *rest = columns
         batch = tuple(axis for axis in nest.axes if axis is not nest.row and axis not in columns)
         tile = machine.tile_for(count(columns), dtype)
         panel = machine.lanes(dtype) * tile.width
@@ -84,10 +94,7 @@ class _Blocking:
         typical = max(min(sizes.hint(most_columns), sizes.hint(count(columns))), panel)
         depth = min(machine.l2_bytes // 2 // (typical * dtype.bytes), _MOST_DEPTH)
         step = max(depth // max(sizes.hint(count(nest.inner[1:])), 1), 1)
-        if isinstance(whole := nest.inner[0].extent, int) and whole:
-            step = -(-whole // -(-whole // step))  # Slices of even length.
-        if len(nest.inner) == 1:
-            step = -(-step // 16) * 16
+        step = even_step(nest.inner[0].extent, step, 16 if len(nest.inner) == 1 else 1)
         return _Blocking(tile, batch, columns, unit, column_blocks, most_columns, row_blocks, step)
 
 

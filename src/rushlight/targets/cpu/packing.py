@@ -28,6 +28,13 @@ def place_within(spans: Sequence[Span]) -> Size:
     return flatten([span.axis - span.start for span in spans], strides)
 
 
+def even_step(whole: Size, most: int, unit: int) -> int:
+    """The length of the fewest slices, of about one length, that are no longer than `most`."""
+    if isinstance(whole, int) and whole:
+        most = -(-whole // -(-whole // most))
+    return -(-most // unit) * unit
+
+
 def padded_stride(columns: Size, dtype: DType) -> Size:
     """An odd number of cache lines, so that the rows of a block spread over every cache set."""
     line = CACHE_LINE // dtype.bytes
@@ -51,6 +58,7 @@ class Packed:
         lanes = evaluate.machine.lanes(dtype)
         panel = lanes * tile.width
         rows = sizes.product([sizes.round_up(depth[0], lanes), *depth[1:]])  # Whole turned tiles.
+        rows += 0 if sizes.product(depth[1:]) == 1 else lanes
         if in_panels:
             # The extra row keeps the panels from all starting in one cache set.
             stride = (rows + 1) * panel
@@ -81,15 +89,16 @@ class Packed:
         region, every_lane = evaluate.regions[self.buffer], Lanes.all(width)
         row, column = place_within(depth), place_within(columns)
         (first, *taps), (*outer, last) = depth, columns
-        if lies_across(node, last.axis, first.axis):
-            for start in steps(indices, point, [*taps, *outer]):
+        turnable = [first] if outer else [first, *taps[-1:]]
+        if lying := next((x for x in turnable if lies_across(node, last.axis, x.axis)), None):
+            for start in steps(indices, point, [*(x for x in depth if x is not lying), *outer]):
                 for along in last.in_blocks(indices, width):
-                    for across in first.in_blocks(indices, width):
+                    for across in lying.in_blocks(indices, width):
                         tile = turned_tile(evaluate, node, start, along, across, width)
                         for k, vector in enumerate(tile):
                             at = start.moved(
                                 {
-                                    first.axis: across.start + k,
+                                    lying.axis: across.start + k,
                                     last.axis: along.start + lane_axis(width),
                                 }
                             )
@@ -99,6 +108,7 @@ class Packed:
         else:
             if outer:  # Short rows of an image, whose padding shows once they are written out.
                 taps[-1:] = [replace(span, unroll=_UNROLLED_TAPS) for span in taps[-1:]]
+                outer[1:] = [replace(span, unroll=_UNROLLED_TAPS) for span in outer[1:]]
                 last = replace(last, unroll=_UNROLLED_VECTORS)
             for at in sweep(
                 evaluate, point, [first, *taps, *outer, last], Tiling(last.axis), width

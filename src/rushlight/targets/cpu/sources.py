@@ -16,7 +16,7 @@ from rushlight.targets.cpu import dots
 from rushlight.targets.cpu.evaluator import CACHE_LINE, Evaluator, Point
 from rushlight.targets.cpu.llvm import I8, Register
 from rushlight.targets.cpu.machine import Tile
-from rushlight.targets.cpu.packing import Packed
+from rushlight.targets.cpu.packing import Packed, even_step
 from rushlight.targets.cpu.product import UNROLL, Fetch, Matrix, fitting_tile, multiply_tile
 from rushlight.targets.cpu.sweep import Span
 
@@ -26,13 +26,6 @@ Multiplier: TypeAlias = Callable[[Size, Matrix, Matrix, Size, Size], None]
 _SHORT_SLICE, _LONG_SLICE = 128, 512
 _STREAMING_ROWS = 64
 """With no more rows, a kernel waits for memory unless it fetches well."""
-
-
-def even_step(whole: Size, most: int, unit: int) -> int:
-    """The length of the fewest slices, of about one length, that are no longer than `most`."""
-    if isinstance(whole, int) and whole:
-        most = -(-whole // -(-whole // most))
-    return -(-most // unit) * unit
 
 
 class Source:
