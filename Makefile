@@ -18,7 +18,7 @@ test: .venv/installed-dev .venv/tosa/installed
 test-long: .venv/installed-dev .venv/tosa/installed
 	$(BIN)/pytest -q -m 'pretrained or slow'
 
-conformance: .venv/installed-dev .venv/tosa/installed
+conformance: .venv/installed-dev .venv/tosa/installed .venv/mlir/installed
 	PYTHONPATH=tests $(BIN)/python -m conformance $(ARGS)
 
 fuzz: .venv/installed-dev
@@ -53,6 +53,11 @@ bench-export: .venv/installed-dev .venv/torch-mlir/installed
 .venv/tosa/installed: constraints.txt
 	$(PYTHON) -m venv .venv/tosa
 	.venv/tosa/bin/pip install --quiet --constraint constraints.txt tosa-tools
+	touch $@
+
+# mlir-opt and mlir-translate, 1.4 GB.
+.venv/mlir/installed:
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --channel conda-forge mlir=21
 	touch $@
 
 .venv/torch-mlir/installed: constraints.txt .venv/installed

@@ -1,5 +1,7 @@
 """Runs MLIR text on real consumers. Each takes the text and gives a function on NumPy arrays."""
 
+import ctypes
+import itertools
 import json
 import os
 import re
@@ -10,11 +12,15 @@ from pathlib import Path
 
 import numpy as np
 
-from rushlight.ir.types import DType
+from rushlight.ir.types import DType, TensorType
+from rushlight.runtime.native import link
+from rushlight.runtime.program import array_at
 from rushlight.targets.mlir.printer import element_type
 
 TOSA_TOOLS = Path(os.environ.get("TOSA_TOOLS", Path(sys.prefix) / "tosa"))
 """The venv of `tosa-tools`, which pins a NumPy of its own. `make test` sets it up."""
+MLIR_TOOLS = Path(os.environ.get("MLIR_TOOLS", Path(sys.prefix) / "mlir" / "bin"))
+"""Where `mlir-opt` and `mlir-translate` are. Only `make conformance` needs them."""
 
 
 class ConsumerError(Exception):
@@ -72,6 +78,68 @@ def _from_iree(result):
     if view.element_type != int(rt.HalElementType.BFLOAT_16):
         return np.array(result.to_host())
     return np.array(view.map().asarray(view.shape, np.dtype(np.int16))).view(DType.bf16.numpy)
+
+
+_TO_LLVM = [
+    "--convert-elementwise-to-linalg",
+    "--one-shot-bufferize=bufferize-function-boundaries allow-return-allocs-from-loops"
+    " function-boundary-type-conversion=identity-layout-map",
+    "--convert-bufferization-to-memref",
+    "--convert-linalg-to-loops",
+    "--convert-scf-to-cf",
+    "--expand-strided-metadata",
+    "--lower-affine",
+    "--convert-math-to-libm",
+    "--arith-expand",
+    "--llvm-request-c-wrappers",
+    "--convert-to-llvm",
+    "--reconcile-unrealized-casts",
+]
+
+
+def mlir_llvm(text):
+    """linalg by MLIR's own passes, as plain loops that call the C library's maths."""
+    import llvmlite.binding as llvm
+
+    lib, *_ = MLIR_TOOLS.parent.glob("lib/libmlir_c_runner_utils.so*")
+    ctypes.CDLL(str(lib), mode=ctypes.RTLD_GLOBAL)
+    lowered = text
+    for tool, *flags in (["mlir-opt", *_TO_LLVM], ["mlir-translate", "--mlir-to-llvmir"]):
+        command = [MLIR_TOOLS / tool, *flags]
+        done = subprocess.run(command, input=lowered, capture_output=True, text=True)
+        if done.returncode:
+            raise ConsumerError(f"{tool}: {_without_weights(done.stderr)}")
+        lowered = done.stdout
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    machine = llvm.Target.from_default_triple().create_target_machine(opt=0, reloc="pic")
+    library = link(machine.emit_object(llvm.parse_assembly(lowered)), "_mlir_ciface_main")
+    dtypes = {element_type(dtype, signless=True): dtype for dtype in reversed(DType)}
+    signature = re.search(r"func.func @main.*\) -> \((.*)\) \{\n", text)[1]
+    types = re.findall(r"tensor<((?:[0-9?]+x)*)(\w+)>", signature)
+
+    def run(*arrays):
+        """A memref is two pointers, an offset, the sizes and the strides."""
+        arrays = [np.array(x, order="C") for x in arrays]
+        steps = ([step // x.itemsize for step in x.strides] for x in arrays)
+        memrefs = [
+            np.array([x.ctypes.data] * 2 + [0, *x.shape, *each], np.int64)
+            for x, each in zip(arrays, steps, strict=True)
+        ]
+        words = np.zeros(sum(3 + 2 * axes.count("x") for axes, _ in types), np.int64)
+        pointers = [x.ctypes.data for x in [words] * bool(types) + memrefs]
+        ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * len(pointers))(library["_mlir_ciface_main"])(
+            *pointers
+        )
+        results, given = [], iter(words.tolist())
+        for axes, element in types:
+            _, address, offset = itertools.islice(given, 3)
+            shape, strides = (tuple(itertools.islice(given, axes.count("x"))) for _ in "ab")
+            type = TensorType(dtypes[element], shape)
+            results.append(array_at(address + offset * type.dtype.bytes, type, strides, {}).copy())
+        return results
+
+    return run
 
 
 def _tensor_type(array):
@@ -201,6 +269,6 @@ def tosa_reference(text):
 
 def consumer(text, dialect):
     """The usual one for a dialect."""
-    if dialect == "stablehlo":
-        return xla(text)
+    if dialect in ("stablehlo", "linalg-llvm"):
+        return xla(text) if dialect == "stablehlo" else mlir_llvm(text)
     return tosa_reference(text) if dialect == "tosa" else iree(text, dialect)

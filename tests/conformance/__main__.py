@@ -23,7 +23,11 @@ SWEEPS = [
     *itertools.product(["cpu"], ["static", "dynamic"], ["float32"]),
     *itertools.product(["cpu"], ["static"], ["float64", "bfloat16", "int64", "uint8", "bool"]),
     ("reference", "static", "float32"),
+    ("cpu-gradients", "static", "float32"),
+    ("lazy", "dynamic", "float32"),
+    ("lazy-gradients", "static", "float32"),
     ("linalg", "dynamic", "float32"),
+    ("linalg-llvm", "dynamic", "float32"),
     ("stablehlo", "dynamic", "float32"),
     ("tosa", "static", "float32"),
 ]
@@ -48,7 +52,7 @@ def chosen_cases(options):
     return [
         Case(*sweep, name)
         for sweep in sweeps
-        for name in entries.names(getattr(torch, sweep[2]))
+        for name in entries.names(getattr(torch, sweep[2]), Case(*sweep, "").has_gradients)
         if any(fnmatch.fnmatchcase(name, pattern) for pattern in options.entries or ["*"])
         if sweep[0] == "cpu" or name not in failing
     ]
@@ -60,6 +64,8 @@ def warm_up(cases):
     os.environ["RUSHLIGHT_CACHE_DIR"] = os.devnull
     logging.disable(logging.CRITICAL)
     run_case(Case("cpu", "dynamic", "float32", "add"), 1)
+    if any(case.has_gradients for case in cases):
+        run_case(Case("cpu-gradients", "static", "float32", "add"), 1)
     if any(case.target in targets.DIALECTS for case in cases):
         import iree.runtime  # noqa: F401
         import jax  # noqa: F401

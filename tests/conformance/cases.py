@@ -12,6 +12,7 @@ from consumers import ConsumerError
 import rushlight
 from conformance import entries, targets
 from conformance.compare import Expected, WrongAnswerError
+from conformance.gradients import Gradients
 
 BATCH = 12
 """Samples are compiled together, since much of a small compilation's time is fixed."""
@@ -26,6 +27,10 @@ class Case(NamedTuple):
     @property
     def sweep(self):
         return " ".join(self[:3])
+
+    @property
+    def has_gradients(self):
+        return self.target.endswith("-gradients")
 
 
 class Outcome(NamedTuple):
@@ -55,7 +60,8 @@ def run_case(case, most_samples=None, verbose=False):
     runner = _Runner(case, verbose)
     with torch.no_grad(), warnings.catch_warnings(action="ignore"):
         prepared = []
-        for sample in entries.samples(case.entry, getattr(torch, case.dtype), most_samples):
+        settings = getattr(torch, case.dtype), most_samples, case.has_gradients
+        for sample in entries.samples(case.entry, *settings):
             with contextlib.suppress(Exception):  # A sample that eager refuses specifies nothing.
                 prepared.append(runner.prepare(sample))
         if case.target == "tosa" and any(first.has_empty_tensor for _, first, _ in prepared):
@@ -87,6 +93,8 @@ class _Runner:
     def prepare(self, sample):
         """The sample, with what eager makes of it at its own sizes and, if it can, at others."""
         function = sample.traceable()
+        if self.case.has_gradients:
+            function = Gradients(function, [x.requires_grad for x in sample.tensors])
         first = second = Expected.of(self.case.entry, function, sample.tensors)
         for tensors in entries.resizings(sample.tensors) if self.resizes else ():
             with contextlib.suppress(Exception):
@@ -96,8 +104,13 @@ class _Runner:
 
     def _attempt(self, batch):
         _, firsts, seconds = zip(*batch, strict=True)
-        functions, target = [x.function for x in firsts], self.case.target
-        if target in targets.NATIVE:
+        functions, target = (
+            [x.function for x in firsts],
+            self.case.target.removesuffix("-gradients"),
+        )
+        if target == "lazy":
+            run, admits = targets.lazy(functions, self.fallback)
+        elif target in targets.NATIVE:
             run, admits = targets.native(functions, target, self.dynamic, self.fallback)
         else:
             run, admits = targets.dialect(functions, target, self.dynamic, firsts)
@@ -129,7 +142,8 @@ class _Runner:
             self.run(batch[len(batch) // 2 :])
         else:
             sample, first, _ = batch[0]
-            suspect = type(error) in (RuntimeError, WrongAnswerError)
+            suspect = type(error) in (RuntimeError, AssertionError, WrongAnswerError)
+            suspect = suspect and not self.case.target.startswith("lazy")
             if suspect and targets.capture_is_wrong([first.function], [first], self.dynamic):
                 error = targets.UntraceableError("PyTorch's own graph differs from eager")
             self._record(error, sample)

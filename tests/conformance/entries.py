@@ -65,19 +65,21 @@ def _databases():
     return ops, {info.name.replace("nn.", "module.", 1): info for info in common_modules.module_db}
 
 
-def names(dtype):
+def names(dtype, gradients=False):
     ops, modules = _databases()
+    if gradients:
+        return [name for name, op in ops.items() if dtype in op.supported_backward_dtypes("cpu")]
     found = [name for name, op in ops.items() if dtype in op.supported_dtypes("cpu")]
     return found + [name for name, info in modules.items() if dtype in info.supported_dtypes("cpu")]
 
 
-def samples(name, dtype, most=None):
+def samples(name, dtype, most=None, gradients=False):
     """All of an entry's samples, or a seeded choice of `most` of them."""
     ops, modules = _databases()
     torch.manual_seed(0)
     with warnings.catch_warnings(action="ignore"):
         if name in ops:
-            given = ops[name].sample_inputs("cpu", dtype)
+            given = ops[name].sample_inputs("cpu", dtype, requires_grad=gradients)
             found = [Sample.of(ops[name].op, (x.input, *x.args), x.kwargs) for x in given]
         else:
             found = list(_module_samples(modules[name], dtype))

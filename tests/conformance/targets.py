@@ -1,41 +1,87 @@
 """Compiles a batch of samples as one program for a target. It gives a function that runs and
 checks them all, and one that says whether PyTorch's guards admit other sizes."""
 
+import copy
+import functools
+import re
+
 import consumers
 import torch
 import torch.fx.experimental._config as shape_config
 from exporting import run_text
+from lazily import moved, random_steps
 from torch.export import Dim
+from torch.utils._pytree import tree_map_only
 
-import rushlight
+import rushlight.lazy
+from conformance import gradients
 from conformance.compare import WrongAnswerError, copies
 from rushlight.frontend.backend import backend
 
-NATIVE = ("cpu", "reference")
-DIALECTS = ("linalg", "stablehlo", "tosa")
+NATIVE = ("cpu", "reference", "lazy", "cpu-gradients", "lazy-gradients")
+DIALECTS = ("linalg", "linalg-llvm", "stablehlo", "tosa")
 
 
 class UntraceableError(Exception):
     """PyTorch itself cannot capture the sample."""
 
 
-def _all_of(functions):
-    def batch(groups):
-        return [function(*tensors) for function, tensors in zip(functions, groups, strict=True)]
+def _all_of(functions, compile=lambda batch: batch):
+    forwards = [getattr(function, "forward", function) for function in functions]
 
-    return batch
+    def batch(groups):
+        return [function(*tensors) for function, tensors in zip(forwards, groups, strict=True)]
+
+    return compile(batch) if forwards == functions else gradients.of_all(functions, compile(batch))
 
 
 def capture_is_wrong(functions, cases, dynamic):
-    """Whether Dynamo's graph differs from eager even when PyTorch runs it."""
+    """Whether Dynamo's graph, or AOTAutograd's, differs from eager even when PyTorch runs it."""
     torch.compiler.reset()
-    compiled = torch.compile(_all_of(functions), backend="eager", fullgraph=True, dynamic=dynamic)
+    runner = "aot_eager" if isinstance(functions[0], gradients.Gradients) else "eager"
+    compile = functools.partial(torch.compile, backend=runner, fullgraph=True, dynamic=dynamic)
     try:
-        for case, result in zip(cases, compiled([copies(x.tensors) for x in cases]), strict=True):
+        results = _all_of(functions, compile)([copies(x.tensors) for x in cases])
+        for case, result in zip(cases, results, strict=True):
             case.check(result)
-    except (RuntimeError, WrongAnswerError):
+    except (RuntimeError, AssertionError, WrongAnswerError):
         return True
     return False
+
+
+def _for_lazy(function):
+    """With its module, and any device that it names, on the lazy device."""
+    if isinstance(function, gradients.Gradients):
+        twin = copy.copy(function)
+        twin.forward = _for_lazy(function.forward)
+        return twin
+
+    def move(x):
+        if isinstance(x, torch.nn.Module):
+            return copy.deepcopy(x).to("lazy")
+        return "lazy" if isinstance(x, str | torch.device) and str(x) == "cpu" else x
+
+    scope = {name: move(x) for name, x in function.__globals__.items()}
+    return type(function)(function.__code__, scope)
+
+
+def lazy(functions, fallback):
+    """A second run, at other sizes, makes them symbolic."""
+    rushlight.lazy.configure(fallback=fallback)
+    batch = _all_of([*map(_for_lazy, functions)])
+
+    def run(cases):
+        groups = [moved(case.tensors) for case in cases]
+        with random_steps(cases[0].name, 0.05):
+            try:
+                results = batch(groups)
+            finally:
+                rushlight.lazy.mark_step()
+        results, groups = tree_map_only(torch.Tensor, torch.Tensor.cpu, (results, groups))
+        for case, result, afterwards in zip(cases, results, groups, strict=True):
+            case.check(result, afterwards)
+
+    return run, lambda _: True
 
 
 def native(functions, target, dynamic, fallback):
@@ -46,7 +92,8 @@ def native(functions, target, dynamic, fallback):
         return backend(module, inputs, options={"target": target, "fallback": fallback})
 
     torch.compiler.reset()
-    compiled = torch.compile(_all_of(functions), backend=counting, fullgraph=True, dynamic=dynamic)
+    compile = functools.partial(torch.compile, backend=counting, fullgraph=True, dynamic=dynamic)
+    compiled = _all_of(functions, compile)
 
     def call(groups):
         settings = {"error_on_recompile": bool(graphs), "allow_rnn": True}
@@ -88,7 +135,7 @@ def dialect(functions, target, dynamic, cases):
     except Exception as error:
         raise UntraceableError(str(error)) from None
     program = rushlight.export(exported)
-    text = program.to_mlir(target)
+    text = program.to_mlir(target.removesuffix("-llvm"))
     consume, snapshot = consumers.consumer(text, target), program._snapshot
     further = [torch.tensor(x.array) for x in snapshot.state]
     further[:0] = [torch.tensor(1)] * snapshot.draws
@@ -100,7 +147,7 @@ def dialect(functions, target, dynamic, cases):
             return False
         return True
 
-    def run(cases):
+    def check(consume, cases):
         groups = [case.tensors for case in cases]
         program.specialize(groups)
         like = [torch.as_tensor(x) for case in cases for x in case.results if x is not None]
@@ -108,5 +155,16 @@ def dialect(functions, target, dynamic, cases):
         for case in cases:
             pairs = ((x, x is not None and next(results)) for x in case.results)
             case.check([y if isinstance(x, torch.Tensor) else x and y.item() for x, y in pairs])
+
+    def run(cases):
+        try:
+            check(consume, cases)
+        except WrongAnswerError as error:
+            if target != "linalg":
+                raise
+            check(consumers.mlir_llvm(text), cases)
+            detail = re.search("Greatest relative difference: \\S+|$", str(error))[0]
+            blame = f"IREE is wrong where MLIR's own passes are right. {detail}"
+            raise consumers.ConsumerError(blame.strip()) from None
 
     return run, admits

@@ -11,23 +11,24 @@ import warnings
 import torch
 from isolation import Crash, isolated
 
-from fuzzing.checking import failure, shrunk
+from fuzzing.checking import check, check_lazily, failure, shrunk
 from fuzzing.planted import PLANTED
 from fuzzing.programs import generate
 
 
-def outcome(seed, bug=None):
+def outcome(seed, bug=None, lazily=False):
     """The failure or None, and the primitives that were compiled."""
     primitives, program = set(), generate(seed)
+    how = check_lazily if lazily else functools.partial(check, primitives=primitives)
     with PLANTED[bug]() if bug else contextlib.nullcontext():
-        if error := failure(program, primitives=primitives):
-            error = f"{type(error).__name__}: {error}\n{program if bug else shrunk(program)}"
+        if error := failure(program, how):
+            error = f"{type(error).__name__}: {error}\n{program if bug else shrunk(program, how)}"
     return error, primitives
 
 
-def outcomes(seeds, jobs, bug=None):
+def outcomes(seeds, jobs, **settings):
     """A crash is a failure too."""
-    for seed, result in isolated(functools.partial(outcome, bug=bug), seeds, jobs, 600, 400):
+    for seed, result in isolated(functools.partial(outcome, **settings), seeds, jobs, 600, 400):
         crashed = isinstance(result, Crash)
         yield seed, *((f"{result.reason}\n{generate(seed)}", set()) if crashed else result)
 
@@ -38,26 +39,28 @@ def main():
     parser.add_argument("--count", type=int, default=20_000)
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument("--plant", action="store_true", help="show that planted bugs are caught")
+    parser.add_argument("--lazy", action="store_true", help="run them on the lazy device")
     options = parser.parse_args()
     logging.disable(logging.CRITICAL)
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     os.environ["RUSHLIGHT_CACHE_DIR"] = os.devnull
-    failure(
-        next(x for x in map(generate, range(100)) if x.is_dynamic)
-    )  # Imports all that is needed.
+    # This imports all that the workers need.
+    failure(next(x for x in map(generate, range(100)) if x.is_dynamic))
     seeds = range(options.first, options.first + options.count)
     if options.plant:
         for bug in PLANTED:
-            caught = next((x for x, error, _ in outcomes(seeds, options.jobs, bug) if error), None)
+            caught = next(
+                (x for x, error, _ in outcomes(seeds, options.jobs, bug=bug) if error), None
+            )
             if caught is None:
                 sys.exit(f"{bug}: missed")
             print(f"{bug}: caught by seed {caught}")
         return
     failures, untraced, seen = 0, 0, set()
-    for seed, error, primitives in outcomes(seeds, options.jobs):
+    for seed, error, primitives in outcomes(seeds, options.jobs, lazily=options.lazy):
         failures += bool(error)
-        untraced += not (primitives or error)
+        untraced += not (primitives or error or options.lazy)
         seen |= primitives
         if error or (seed + 1) % 250 == 0:
             print(f"seed {seed}: {error or f'{failures} failures so far'}", flush=True)

@@ -7,9 +7,11 @@ from unittest import mock
 import torch
 from graphs import fenced
 from harness import Compiled, assert_same
+from lazily import moved, random_steps
+from torch.utils._pytree import tree_map_only
 
 from fuzzing.recording import recorded
-from rushlight import pipeline
+from rushlight import lazy, pipeline
 from rushlight.frontend import compat
 from rushlight.frontend.tensors import DTYPES, to_tensor
 from rushlight.ir.types import TensorType
@@ -63,7 +65,18 @@ def check(program, primitives=None):
                 assert_same(actual, (expected, theirs), msg=lambda text: f"{both.target}: {text}")
 
 
-def failure(program, **settings):
+def check_lazily(program):
+    """Steps are marked at random points. Its second sizes make the first ones symbolic."""
+    lazy.configure(target="cpu", fallback="error")
+    function = program.function()
+    for call in range(1 + program.is_dynamic):
+        ours, theirs = moved(program.arguments(call)), program.arguments(call)
+        with torch.no_grad(), torch.device("lazy"), random_steps(str(program), 0.08):
+            actual = tree_map_only(torch.Tensor, torch.Tensor.cpu, (function(*ours), ours))
+        assert_same(actual, (function(*theirs), theirs))
+
+
+def failure(program, check=check):
     """The error that Rushlight is to blame for, if there is one."""
     try:
         for call in range(2):
@@ -71,7 +84,7 @@ def failure(program, **settings):
     except Exception:
         return None  # Shrinking has made it invalid.
     try:
-        check(program, **settings)
+        check(program)
     except torch._dynamo.exc.BackendCompilerFailed as error:
         return error.inner_exception
     except torch._dynamo.exc.TorchDynamoException:
@@ -81,16 +94,16 @@ def failure(program, **settings):
     return None
 
 
-def shrunk(program):
+def shrunk(program, check=check):
     """A program that fails in the same way, from which no result or statement can be dropped."""
-    kind = type(failure(program))
+    kind = type(failure(program, check))
     while True:
         before = program
         for name in program.results:
             smaller = replace(program, results=[x for x in program.results if x != name])
-            program = smaller if type(failure(smaller)) is kind else program
+            program = smaller if type(failure(smaller, check)) is kind else program
         for statement in reversed(program.statements):
             smaller = replace(program, statements=[x for x in program.statements if x != statement])
-            program = smaller if type(failure(smaller)) is kind else program
+            program = smaller if type(failure(smaller, check)) is kind else program
         if program == before:
             return program

@@ -1,6 +1,6 @@
 import pytest
 
-from fuzzing.checking import check, failure, shrunk
+from fuzzing.checking import check, check_lazily, failure, shrunk
 from fuzzing.planted import PLANTED
 from fuzzing.programs import Program, generate
 
@@ -8,6 +8,7 @@ from fuzzing.programs import Program, generate
 @pytest.mark.parametrize("seed", range(12))
 def test_random_programs(seed):
     check(generate(seed))
+    check_lazily(generate(seed))
 
 
 def test_a_failure_is_shrunk():

@@ -232,6 +232,11 @@ def spellings(number: Any) -> tuple[Any, Any]:
     return number.node.expr, number.node._expr
 
 
+def replaced(shape_env: Any, symbol: Any) -> Any:
+    """What PyTorch has since learnt a sympy symbol to be. Its earlier guards still name it."""
+    return shape_env.replace(symbol)
+
+
 def evaluate(expression: Any, values: dict[Any, Any]) -> Any:
     """An expression's value, with Python's arithmetic."""
     return sympy_interp(PythonReferenceAnalysis, values, expression)
@@ -306,6 +311,13 @@ def through_aot_autograd(
     )
     with _without_wrong_pieces():
         return compile_all(module, inputs), written
+
+
+COLLECTIVES = ("_c10d_functional", "_c10d_functional_autograd")
+
+
+def waited_for(result: torch.Tensor) -> Any:
+    return torch.ops._c10d_functional.wait_tensor(result)
 
 
 def share_storage(first: torch.Tensor, second: torch.Tensor) -> bool:

@@ -25,6 +25,11 @@ from rushlight.ir.sizes import Expr, hint
 from rushlight.ir.types import Array, DType
 
 
+def is_collective(op: compat.OpOverload) -> bool:
+    """Calling one of these is all that there is to compiling it, so it is no fallback."""
+    return op.namespace in compat.COLLECTIVES
+
+
 def must_run(call: Call) -> bool:
     """Whether a call may matter even if nothing reads its results."""
     random = torch.Tag.nondeterministic_seeded in call.op.tags
@@ -82,8 +87,10 @@ def extern_call(name: str, call: Call, args: Sequence[Any]) -> Node:
         with torch.no_grad(), compat.without_autocast():
             returned = op(*positional, **keywords)
         results = list(leaves(returned)) if compat.schema(op).returns else []
+        if is_collective(op):  # Its results are about to be read.
+            results = [*map(compat.waited_for, results)]
         results += [x for x in leaves([filled[k] for k in written]) if x is not None]
         return [to_array(x) for x, wanted in zip(results, present, strict=True) if wanted]
 
     types = tuple(result.meta.type for result in call.results if result is not None)
-    return make_node(Extern(name, types, run), *operands)
+    return make_node(Extern(name, types, run, is_fallback=not is_collective(op)), *operands)

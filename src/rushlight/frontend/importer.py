@@ -66,7 +66,8 @@ def import_trace(
     mentions = layout.input_strides, layout.output_strides, graph
     free = {symbol for size in sizes_within(mentions) for symbol in size.symbols}
     free -= {symbol for node in graph.walk() for symbol in node.op.defined()}
-    left = [Unsupported(n.op.name, n.source) for n in graph.walk() if isinstance(n.op, Extern)]
+    externs = ((node.op, node.source) for node in graph.walk() if isinstance(node.op, Extern))
+    left = [Unsupported(op.name, source) for op, source in externs if op.is_fallback]
     graph = replace(graph, symbols=tuple(sorted(free, key=lambda symbol: symbol.name)))
     return graph, shared.obstacles + left
 

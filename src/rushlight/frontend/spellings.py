@@ -197,6 +197,8 @@ def respell(op: OpOverload, args: Sequence[Any], composite: bool) -> Any:
         return _SPELLINGS[op](*args)
     if composite:
         return NotImplemented
+    if op.name() == "_c10d_functional::wait_tensor":  # The collective's own call has waited.
+        return args[0]
     if op.name() == "prims::fma":
         return _multiply_add(*args)
     written = written_positions(op)

@@ -62,6 +62,8 @@ class Extern(Effect):
     name: str
     types: tuple[TensorType, ...]
     function: Callable[..., Sequence[Array]] = field(repr=False)
+    is_fallback: bool = True
+    """Whether the user is to be told that PyTorch runs it."""
 
     def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
         return self.types

@@ -76,7 +76,8 @@ def contract_of(
     conditions = [x for x in conditions if not known.depends_on_data(x)]
     mentioned = [*conditions, *(x.expression for x in numbers if isinstance(x, Scalar))]
     mentioned += [x for x in known.originals.values() if not known.depends_on_data(x)]
-    names = {s.name: known.convert(s) for x in mentioned for s in x.free_symbols}
+    free = {s for x in mentioned for s in x.free_symbols}
+    names = {s.name: known.convert(compat.replaced(shape_env, s)) for s in free}
     formulas = Formulas(names | {k: v for x in arguments for k, v in _spellings(x).items()})
     for symbol, original in list(known.originals.items()):
         if not original.is_Symbol:

@@ -86,7 +86,7 @@ class Device:
     def read(self, place: Place, why: str) -> torch.Tensor:
         """The place's own memory, up to date."""
         if place.cell.written_in == self.number:
-            self.run(why, reading=place.cell)
+            self.run(why, reading=True)
         if place.cell.error:
             self._raise(place.cell.error)
         with compat.plain_dispatch():
@@ -97,8 +97,8 @@ class Device:
         if self._unreported:
             self._raise(self._unreported)
 
-    def run(self, why: str = "", anywhere: bool = False, reading: Cell | None = None) -> None:
-        """`why` it is run before the step's end. An error that spares `reading` can wait."""
+    def run(self, why: str = "", anywhere: bool = False, reading: bool = False) -> None:
+        """`why` it is run before the step's end. If that is for `reading`, an error can wait."""
         if not self.tape:
             return
         if why:
@@ -115,10 +115,10 @@ class Device:
             self.tape, self.number = [], self.number + 1
             self._limit, self._cuts, self._uploaded = FIRST_LIMIT, False, 0
             if failure:
-                failure, can_wait = self._salvage(recording, failure)
+                first, can_wait = self._salvage(recording, failure)
                 if not (reading and can_wait):
-                    self._raise(failure)
-                self._unreported = self._unreported or failure
+                    self._raise(first)
+                self._unreported = self._unreported or first
 
     def _raise(self, error: BaseException) -> None:
         if error is self._unreported:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -247,6 +248,8 @@ def register() -> list[torch.library.Library]:
         return dispatch(op, args, kwargs)
 
     LazyTensor.dispatch = dispatch
+    # Checkpointing looks for a device's own generators in such a module. This one has none.
+    vars(torch).setdefault("lazy", types.ModuleType("torch.lazy"))
     others, ops = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     others.fallback(kernel, "Lazy")
     factories = {*filter(_is_factory, RULES), aten.empty.memory_format, aten.empty_strided.default}

@@ -122,7 +122,7 @@ def _view(plan: Plan, base: LazyTensor) -> LazyTensor:
     assert plan.view is not None
     place = Place(base._place.cell, plan.view, base._place, plan)
     if place.depth > _LONGEST_CHAIN and place.meta.dtype == place.root.meta.dtype:
-        return as_strided(base, *place.key[1:], place.offset)
+        return as_strided(base, place.key[1], place.key[2], place.offset)
     return sharing(base, place)
 
 

@@ -28,10 +28,10 @@ def structure_of(recording: Recording) -> tuple[Structure, list[tuple[int, ...]]
     forms: list[Any] = []
     numbers: list[Any] = []
     for node, reads in recording.nodes:
-        if node.plan:
+        if node.plan is not None:
             forms.append((node.plan.form, reads))
             numbers.append(node.plan.numbers)
-        else:
+        elif isinstance(node, Place):
             forms.append((node.meta.dtype, _order(node.meta)))
             numbers.append(node.meta.shape)
     return (*forms, recording.ending), numbers

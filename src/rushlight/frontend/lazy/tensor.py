@@ -31,7 +31,7 @@ class LazyTensor(torch.Tensor):
     ) -> Any:
         return LazyTensor.dispatch(op, args, kwargs or {})
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> torch.Tensor:
         return compat.DATA.__get__(self)  # type: ignore[no-any-return]
 
@@ -41,7 +41,7 @@ class LazyTensor(torch.Tensor):
         assert isinstance(new, LazyTensor)  # PyTorch has refused anything else.
         self._place, self._owner = new._place, new._owner
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         value, suffixes = read(self, "printing"), [f"device='{self.device}'"]
         if self.grad_fn is not None:
             suffixes.append(f"grad_fn=<{self.grad_fn.name().rpartition('::')[2]}>")

@@ -1,0 +1,37 @@
+"""Moves tensors to the lazy device just as they lie, and marks steps at random points."""
+
+import contextlib
+import random
+from unittest import mock
+
+import torch
+
+from rushlight.frontend.lazy.device import DEVICE
+
+
+def moved(tensors):
+    """They keep their strides, offsets and overlaps."""
+    storages = {}
+
+    def move(x):
+        if x.layout is not torch.strided or x.is_conj() or x.is_neg():
+            return x.to("lazy")
+        key = x.untyped_storage()._cdata, x.dtype
+        if key not in storages:
+            storages[key] = x.new_empty(0).set_(x.untyped_storage()).to("lazy")
+        return storages[key].as_strided(x.shape, x.stride(), x.storage_offset()).detach()
+
+    return [move(x.detach()) for x in tensors]
+
+
+@contextlib.contextmanager
+def random_steps(seed, chance):
+    numbers, record = random.Random(seed), DEVICE.record
+
+    def sometimes(entry):
+        record(entry)
+        if numbers.random() < chance:
+            DEVICE.mark_step()
+
+    with mock.patch.object(DEVICE, "record", sometimes):
+        yield
