@@ -45,7 +45,12 @@ def iree(text, dialect, entry="main", threads=False):
     except iree.compiler.CompilerToolError as error:
         raise ConsumerError(_without_weights(str(error))) from None
     config = rt.Config("local-task" if threads else "local-sync")
-    module = rt.load_vm_module(rt.VmModule.copy_buffer(config.vm_instance, binary), config)
+    try:
+        module = rt.load_vm_module(rt.VmModule.copy_buffer(config.vm_instance, binary), config)
+    except IndexError as error:  # Its own kernel takes more arguments than its runtime passes.
+        raise ConsumerError(
+            re.search("dispatch requiring[^;]*|$", str(error))[0] or error
+        ) from None
 
     def run(*arrays):
         results = module[entry](*(_to_iree(config.device, np.asarray(x)) for x in arrays))
@@ -81,17 +86,19 @@ def _from_iree(result):
 
 
 _TO_LLVM = [
+    "--llvm-request-c-wrappers",
     "--convert-elementwise-to-linalg",
     "--one-shot-bufferize=bufferize-function-boundaries allow-return-allocs-from-loops"
     " function-boundary-type-conversion=identity-layout-map",
     "--convert-bufferization-to-memref",
     "--convert-linalg-to-loops",
-    "--convert-scf-to-cf",
+    "--memref-expand",
     "--expand-strided-metadata",
     "--lower-affine",
+    "--convert-math-to-funcs=convert-ctlz",
     "--convert-math-to-libm",
+    "--convert-scf-to-cf",
     "--arith-expand",
-    "--llvm-request-c-wrappers",
     "--convert-to-llvm",
     "--reconcile-unrealized-casts",
 ]

@@ -1,6 +1,7 @@
 """Compiles a batch of samples as one program for a target. It gives a function that runs and
 checks them all, and one that says whether PyTorch's guards admit other sizes."""
 
+import contextlib
 import copy
 import functools
 import re
@@ -160,11 +161,21 @@ def dialect(functions, target, dynamic, cases):
         try:
             check(consume, cases)
         except WrongAnswerError as error:
-            if target != "linalg":
+            if not target.startswith("linalg"):
                 raise
-            check(consumers.mlir_llvm(text), cases)
-            detail = re.search("Greatest relative difference: \\S+|$", str(error))[0]
-            blame = f"IREE is wrong where MLIR's own passes are right. {detail}"
-            raise consumers.ConsumerError(blame.strip()) from None
+            raise _blamed(error, target, lambda x: check(x(text), cases), text) from None
 
     return run, admits
+
+
+def _blamed(error, target, check_on, text):
+    """linalg leaves the order of a sum, and the accuracy of `math`, to its consumer."""
+    found = re.search(r"elative difference: ([0-9.e+-]+)", str(error))
+    amount = f" by {float(found[1]):.0e} of the value" if found else ""
+    if target == "linalg":
+        with contextlib.suppress(WrongAnswerError):
+            check_on(consumers.mlir_llvm)
+            return consumers.ConsumerError(f"IREE errs{amount}, where MLIR's own passes do not")
+    if found and float(found[1]) < 1e-4 and re.search('"reduction"|linalg.conv|matmul', text):
+        return consumers.ConsumerError(f"it takes a long sum in order and errs{amount}")
+    return error

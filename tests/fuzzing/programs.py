@@ -73,7 +73,7 @@ _LAST = """
     {x}.softmax({d}) | F.layer_norm({x}, {x}.shape[-1:]) | {x}.mean({d}) | {x}.exp() | {x}.tanh()
     {x}.abs().log1p() + {x}.abs().sqrt() | ({x}.abs() + 1).log() * {x}.erf() | {x}.sin() + {x}.cos()
     ({x} / 8).tan() + ({x} / 8).expm1() | torch.atan2({x}.abs(), {x} + 0.5) | ({x}.abs() + 1) ** 1.5
-    F.scaled_dot_product_attention({x} / 4, {x}.flip(-2), {x}, is_causal={p} > 2)
+    F.scaled_dot_product_attention({x} % 7 / 4, {x}.flip(-2) % 7, {x} % 7, is_causal={p} > 2)
 """
 
 

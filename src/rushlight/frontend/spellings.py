@@ -99,6 +99,12 @@ def _put_masked(
     return NotImplemented if spelt is None else aten.index_put.default(x, spelt, new, accumulate)
 
 
+def _selected(x: torch.Tensor, mask: torch.Tensor) -> Any:
+    """The fake kernel takes the result to be no larger than `x`, even if that is broadcast."""
+    shape = torch.broadcast_shapes(x.shape, mask.shape)
+    return NotImplemented if shape == x.shape else aten.masked_select.default(x.expand(shape), mask)
+
+
 def _positions(indices: Sequence[Any]) -> list[Any] | None:
     masks = [i is not None and i.dtype in (torch.bool, torch.uint8) for i in indices]
     if not any(masks):
@@ -149,6 +155,7 @@ _SPELLINGS: dict[OpOverload, Callable[..., Any]] = {
     aten.rrelu_with_noise.default: _leaky_with_noise,
     aten.index.Tensor: _masked,
     aten.index_put.default: _put_masked,
+    aten.masked_select.default: _selected,
     aten.resize.default: _resized,
     aten.multilabel_margin_loss_forward.default: _label_margins,
     aten.unique_consecutive.default: _from_the_front(aten.unique_consecutive.default, 3),

@@ -32,7 +32,7 @@ from rushlight.frontend.trace import Meta, Trace, Unsupported
 from rushlight.garbage import uncollected
 from rushlight.ir.binding import bind
 from rushlight.ir.effects import SEED
-from rushlight.ir.graph import Graph
+from rushlight.ir.graph import Graph, sizes_within
 from rushlight.ir.shapes import dense_order, dense_strides
 from rushlight.ir.sizes import Expr, Symbol
 from rushlight.ir.types import Array, DType, TensorType
@@ -275,6 +275,11 @@ class _Reader:
             frozenset(targets if self._exported.saw_layout else ()),
             tuple(map(described, signature.results[0])),
         )
+        # The strides that the arguments had in the example are gone, and so are their symbols.
+        views = (x.view for x in convention.results if isinstance(x, Result) and x.view)
+        laid_out = tuple((x.strides, x.offset) for x in (*convention.fresh, *views))
+        used = {s for size in sizes_within((graph, laid_out)) for s in size.symbols}
+        graph = replace(graph, symbols=tuple(s for s in graph.symbols if s in used))
         library = TorchLibrary.of(self._exported)
         arguments = [*map(_argument, library.leaf_names(), self._leaves)]
         rooms = [reach.room for reach in signature.reaches]
