@@ -1,6 +1,7 @@
 """The ways to run a workload. Each gives a call that takes nothing and returns the result."""
 
 import functools
+import logging
 import os
 import sys
 import tempfile
@@ -51,6 +52,7 @@ def exported(workload: Workload) -> Call:
 @functools.cache
 def _onnx_file(workload: Workload) -> str:
     path = str(Path(tempfile.mkdtemp()) / "model.onnx")
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     torch.onnx.export(workload.module().eval(), workload.args, path, dynamo=True, verbose=False)
     return path
 

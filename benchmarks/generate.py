@@ -13,22 +13,34 @@ import timing
 import torch
 import workloads
 
+from rushlight.frontend.backend import backend as rushlight_backend
+
 PROMPT, TOKENS, CACHE = 32, 24, 128
 
 
-def generator(
-    model: Any, backend: str | None, **options: Any
-) -> Callable[[], tuple[float, list[int]]]:
+def timed(spent: list[float]) -> Callable[..., Any]:
+    """Our back end, noting how long each call of its compiled graph takes."""
+
+    def compile(module: Any, inputs: Any) -> Callable[..., Any]:
+        compiled = rushlight_backend(module, inputs, options={"fallback": "error"})
+
+        def call(*args: Any) -> Any:
+            start, results = time.perf_counter(), compiled(*args)
+            spent.append(time.perf_counter() - start)
+            return results
+
+        return call
+
+    return compile
+
+
+def generator(model: Any, backend: Any) -> Callable[[], tuple[float, list[int]]]:
     """It gives the median time between tokens, and the tokens. The prompt is read in eager."""
     import transformers
 
     eager = type(model).forward.__get__(model)
     step = (
-        torch.compile(
-            eager, backend=backend, fullgraph=True, dynamic=False, options=options or None
-        )
-        if backend
-        else eager
+        torch.compile(eager, backend=backend, fullgraph=True, dynamic=False) if backend else eager
     )
     cache = transformers.StaticCache(config=model.config, max_cache_len=CACHE)
     prompt = torch.randint(100, 20000, (1, PROMPT), generator=torch.Generator().manual_seed(0))
@@ -56,7 +68,7 @@ def measured(dtype: str, inductor: bool, rounds: int) -> dict[str, Any]:
     model = workloads.pretrained("AutoModelForCausalLM", workloads.SMOLLM2, getattr(torch, dtype))
     contenders = {"Eager": generator(model, None)}
     contenders |= {"Inductor": generator(model, "inductor")} if inductor else {}
-    contenders["Rushlight"] = generator(model, "rushlight", fallback="error")
+    contenders["Rushlight"] = generator(model, timed(spent := []))
     tokens = {name: generate()[1] for name, generate in contenders.items()}
     times: dict[str, list[float]] = {name: [] for name in (*contenders, "Reading")}
     size = sum(x.nbytes for x in model.parameters())
@@ -72,6 +84,8 @@ def measured(dtype: str, inductor: bool, rounds: int) -> dict[str, Any]:
         **{f"{name}, ms": f"{statistics.median(x) * 1e3:.1f}" for name, x in times.items()},
         **({"× Inductor": timing.speed(ours, times["Inductor"])} if inductor else {}),
         "× the time to read": timing.speed(times["Reading"], ours),
+        "The graph alone, × the time to read": statistics.median(spent)
+        / statistics.median(times["Reading"]),
         "Tokens as eager's": f"{sum(a == b for a, b in pairs)} of {TOKENS}",
     }
 

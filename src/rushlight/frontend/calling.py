@@ -15,7 +15,7 @@ from rushlight.frontend.frozen import Prepared
 from rushlight.frontend.overlap import lie_apart
 from rushlight.frontend.signature import Returned, Signature
 from rushlight.frontend.symbols import Scalar, Symbols
-from rushlight.frontend.tensors import draw_seed, strided_view
+from rushlight.frontend.tensors import allocator, draw_seed, strided_view
 from rushlight.frontend.trace import Meta, leaves, map_leaves
 from rushlight.ir.effects import SEED
 from rushlight.ir.graph import Node
@@ -136,7 +136,9 @@ class Caller:
         return bound, sizes, [] if self._staged else self._allocations(bound)
 
     def _allocations(self, bound: dict[Symbol, int]) -> list[Any]:
-        return [(*_concrete(meta, bound)[:2], meta.dtype) for meta in self._signature.fresh]
+        return [
+            allocator(*_concrete(meta, bound)[:2], meta.dtype) for meta in self._signature.fresh
+        ]
 
     def _run_in_stages(
         self, program: StagedProgram, bound: dict[Symbol, int], sizes: list[int], inputs: list[int]
@@ -146,7 +148,7 @@ class Caller:
 
         def allocate(learnt: dict[Symbol, int]) -> list[int]:
             bound.update(learnt)
-            fresh.extend(compat.empty_strided(*x) for x in self._allocations(bound))
+            fresh.extend(make() for make in self._allocations(bound))
             return [x.data_ptr() for x in fresh]
 
         program.run_then_allocate(sizes, inputs, torch.get_num_threads(), allocate)
@@ -207,7 +209,7 @@ class Caller:
             if self._staged:
                 fresh = self._run_in_stages(self._staged, bound := dict(bound), sizes, addresses)
             else:
-                fresh = [compat.empty_strided(*allocation) for allocation in allocations]
+                fresh = [allocate() for allocate in allocations]
                 addresses += map(torch.Tensor.data_ptr, fresh)
                 self._program.run(sizes, addresses, torch.get_num_threads())
         finally:

@@ -1,11 +1,15 @@
 """Between PyTorch's dtypes and tensors, and ours and NumPy's."""
 
-from collections.abc import Sequence
+import functools
+import math
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 
+from rushlight.frontend import compat
 from rushlight.ir.types import Array, DType
+from rushlight.runtime import arena
 
 DTYPES = {
     torch.bool: DType.bool,
@@ -61,3 +65,18 @@ def strided_view(
 def draw_seed(generator: torch.Generator | None = None) -> int:
     """From PyTorch's own generator, so that `torch.manual_seed` governs it."""
     return int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator))
+
+
+def allocator(
+    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
+) -> Callable[[], torch.Tensor]:
+    """Makes tensors for compiled code to fill."""
+
+    def large() -> torch.Tensor:
+        tensor = compat.empty_strided(shape, strides, dtype)
+        arena.ask_for_huge_pages(tensor.data_ptr(), tensor.untyped_storage().nbytes())
+        return tensor
+
+    if math.prod(shape) * dtype.itemsize >= arena.ALWAYS_FRESH_BYTES:
+        return large
+    return functools.partial(compat.empty_strided, shape, strides, dtype)

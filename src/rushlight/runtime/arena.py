@@ -1,6 +1,8 @@
 """Memory for a call's intermediate buffers. It is reused, since fresh pages are slow to touch."""
 
+import ctypes
 import itertools
+import mmap
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,6 +11,8 @@ from rushlight.ir.sizes import evaluate
 from rushlight.ir.types import Array, TensorType
 
 _ALIGNMENT = 4096
+ALWAYS_FRESH_BYTES = 32 << 20
+"""malloc never reuses a block of this size."""
 
 
 class Arena:
@@ -51,3 +55,11 @@ def aligned(types: Sequence[TensorType]) -> list[Array]:
     memory = np.empty(starts[-1] + 64, np.uint8)
     memory = memory[-memory.ctypes.data % 64 :]
     return [memory[start : start + n] for start, n in zip(starts, lengths, strict=False)]
+
+
+def ask_for_huge_pages(address: int, size: int) -> None:
+    """For fresh memory that is about to be filled, which would otherwise fault every 4 KiB."""
+    if advice := getattr(mmap, "MADV_HUGEPAGE", 0):
+        start = address + -address % mmap.PAGESIZE
+        words = map(ctypes.c_size_t, (start, address + size - start))
+        ctypes.CDLL(None).madvise(*words, advice)

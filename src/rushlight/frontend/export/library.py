@@ -12,7 +12,14 @@ from rushlight.errors import InputError
 from rushlight.frontend import compat
 from rushlight.frontend.compat import pytree
 from rushlight.frontend.export.sources import Exported
-from rushlight.frontend.tensors import DTYPES, TORCH_DTYPES, draw_seed, strided_view, to_array
+from rushlight.frontend.tensors import (
+    DTYPES,
+    TORCH_DTYPES,
+    allocator,
+    draw_seed,
+    strided_view,
+    to_array,
+)
 from rushlight.ir.types import Array, DType
 from rushlight.runtime.executable import Ints
 
@@ -84,7 +91,7 @@ class TorchLibrary:
         return resolved
 
     def empty(self, dtype: DType, shape: Ints, strides: Ints) -> tuple[Any, int]:
-        tensor = compat.empty_strided(shape, strides, TORCH_DTYPES[dtype])
+        tensor = allocator(shape, strides, TORCH_DTYPES[dtype])()
         return tensor, tensor.data_ptr()
 
     def view(self, base: Any, dtype: DType, shape: Ints, strides: Ints, offset: int) -> Any:
