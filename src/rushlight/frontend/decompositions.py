@@ -33,7 +33,8 @@ _ACTIVATIONS = """
     _prelu_kernel _prelu_kernel_backward celu elu elu_backward glu glu_backward hardshrink
     hardsigmoid hardsigmoid_backward hardswish hardswish_backward hardtanh hardtanh_backward
     leaky_relu leaky_relu_backward log_sigmoid_backward log_sigmoid_forward mish
-    native_dropout_backward softplus softplus_backward softshrink threshold
+    native_dropout_backward rrelu_with_noise_backward softplus softplus_backward softshrink
+    threshold
 """
 _REDUCTIONS = """
     _euclidean_dist addmv addr aminmax count_nonzero dist dot linalg_cross linalg_vector_norm
@@ -68,6 +69,17 @@ def _masked_index(x: torch.Tensor, mask: torch.Tensor, indices: list[Any], fill:
     indices = [k if k is None else torch.where(k < 0, k + size, k) for k, size in pairs]
     theirs = compat.decomposition(torch.ops.aten._unsafe_masked_index.default)
     return theirs(x, mask, indices, fill) if theirs else NotImplemented
+
+
+def _shrink_backward(grad: torch.Tensor, x: torch.Tensor, bound: float) -> torch.Tensor:
+    return grad.masked_fill(x.abs() <= bound, 0)
+
+
+def _masked_scatter_backward(grad: torch.Tensor, mask: torch.Tensor, shape: Any) -> torch.Tensor:
+    """What the mask leaves out goes to a spare last place, so that no size depends on data."""
+    count, mask = math.prod(shape), mask.expand(grad.shape).flatten()
+    places = torch.where(mask, mask.cumsum(0) - 1, count)
+    return grad.new_zeros(count + 1).index_put([places], grad.flatten())[:-1].view(shape)
 
 
 def _multi_head_attention(
@@ -153,6 +165,9 @@ _OURS: dict[str, Callable[..., Any]] = {
     "aten::_native_multi_head_attention": _multi_head_attention,
     "aten::_transformer_encoder_layer_fwd": _encoder_layer,
     "aten::_unsafe_masked_index": _masked_index,
+    "aten::hardshrink_backward": _shrink_backward,
+    "aten::masked_scatter_backward": _masked_scatter_backward,
+    "aten::softshrink_backward": _shrink_backward,
     "torch_nn::_linear_cross_entropy_batch_chunked": _linear_cross_entropy,
     "torch_nn::_linear_cross_entropy_batch_chunked_no_reduction": _linear_cross_entropy_per_sample,
 }

@@ -206,6 +206,8 @@ def respell(op: OpOverload, args: Sequence[Any], composite: bool) -> Any:
         return NotImplemented
     if op.name() == "_c10d_functional::wait_tensor":  # The collective's own call has waited.
         return args[0]
+    if op.name().startswith("aten::_foreach_"):
+        return compat.in_pieces(op, *as_python_call(op, args))
     if op.name() == "prims::fma":
         return _multiply_add(*args)
     written = written_positions(op)

@@ -136,9 +136,8 @@ class Winograd(Convolution):
 
     def infer(self, *operands: TensorType) -> TensorType:
         x, weight, transformed = operands
-        features, channels, *window = weight.shape
-        plain = (window, self.strides, self.dilations, self.groups) == ([3, 3], (1, 1), (1, 1), 1)
-        require(plain, "it is not a plain 3×3 convolution")
+        features, channels = weight.shape[:2]
+        require(self.is_plain_3x3(weight.shape), "it is not a plain 3×3 convolution")
         require(transformed == TensorType(x.dtype, (16 * channels, features)), "a bad transform")
         return super().infer(x, weight)
 

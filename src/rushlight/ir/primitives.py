@@ -481,6 +481,14 @@ class Convolution(Windowed):
 
     groups: Size
 
+    def has_narrow_groups(self, weight: Shape) -> bool:
+        """Whether it is depthwise, or any vector of its features spans whole groups."""
+        per_group, channels = weight[0] // self.groups, weight[1]
+        return self.groups != 1 and per_group in (1, 2, 4, 8) and channels in (1, per_group)
+
+    def is_plain_3x3(self, weight: Shape) -> bool:
+        return (weight[2:], self.strides, self.dilations, self.groups) == ((3, 3), (1, 1), (1, 1), 1)
+
     def infer(self, *operands: TensorType) -> TensorType:
         x, weight = operands
         require(x.rank == weight.rank > 2, "the ranks differ, or are below 3")

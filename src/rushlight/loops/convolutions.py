@@ -130,7 +130,7 @@ def _sliding(nests: NestBuilder, op: p.Convolution, result: Value) -> bool:
     x, weight, *_ = result.operands
     (batch, features, *space), (_, channels, *window) = result.shape, weight.shape
     per_group, width = features // op.groups, window[-1]
-    narrow = per_group in (1, 2, 4, 8) and channels in (1, per_group) and op.groups != 1
+    narrow = op.has_narrow_groups(weight.shape)
     fixed = all(isinstance(n, int) for n in (width, op.strides[-1], op.dilations[-1]))
     index = axes_over(x.shape, "i")[1]
     element = nests.elements.read(x, index)

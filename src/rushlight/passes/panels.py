@@ -24,9 +24,8 @@ _FEWEST_COLUMNS, _FEWEST_ELEMENTS, _FEWEST_SQUARES = 8, 256, 32
 
 def _suits_winograd(op: p.Convolution, weight: Value, result: Value) -> bool:
     """With few pixels, reading the larger weight takes longer than the products that it saves."""
-    (features, channels, *window), (batch, _, *space) = weight.shape, result.shape
-    plain = (window, op.strides, op.dilations, op.groups) == ([3, 3], (1, 1), (1, 1), 1)
-    if not plain or weight.dtype is not DType.f32 or channels % 16 != 0:
+    (features, channels), (batch, _, *space) = weight.shape[:2], result.shape
+    if not op.is_plain_3x3(weight.shape) or weight.dtype is not DType.f32 or channels % 16 != 0:
         return False
     squares = sizes.hint(batch * sizes.product(n // 2 for n in space))
     return squares >= _FEWEST_SQUARES and sizes.hint(sizes.minimum(features, channels)) >= 32
@@ -49,7 +48,7 @@ class Arranger:
                     return node.op, (self._matrix(left, turned=True), right)
             case p.Convolution(groups=int(groups)) as op, (x, weight) if weight.dtype.is_float:
                 if self.is_frozen(weight) and weight.type.count != 0:
-                    filters = self._filters(weight, groups)
+                    filters = self._filters(op, weight, groups)
                     if _suits_winograd(op, weight, node.results[0]):
                         return Winograd(**op.attributes()), (x, filters, self._transformed(weight))
                     return op, (x, filters)
@@ -84,14 +83,10 @@ class Arranger:
         whole = ops.reshape(ops.swap_axes(stored, -2, -3), (*batch, depth, panels * width))
         return ops.slice_axis(whole, -1, 0, columns)
 
-    def _filters(self, weight: Value, groups: int) -> Value:
+    def _filters(self, op: p.Convolution, weight: Value, groups: int) -> Value:
         """The sum runs over the window and then the channels, as an image lies channels-last."""
         features, channels, *window = (sizes.evaluate(n, {}) for n in weight.shape)
-        if (
-            groups > 1
-            and features // groups in (1, 2, 4, 8)
-            and channels in (1, features // groups)
-        ):
+        if op.has_narrow_groups(weight.shape):
             stored = self.prepared(ops.transpose(weight, [*range(2, weight.rank), 1, 0]))
             return ops.transpose(stored, [-1, -2, *range(len(window))])
         if features // groups < _FEWEST_COLUMNS:

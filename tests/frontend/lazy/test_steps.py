@@ -1,5 +1,6 @@
 """When steps are compiled and run, and what becomes of those that fail."""
 
+import signal
 import sys
 
 import pytest
@@ -12,6 +13,7 @@ import rushlight
 from rushlight import lazy
 from rushlight.errors import FallbackWarning
 from rushlight.frontend.lazy.device import DEVICE
+from rushlight.frontend.lazy.steps import Step
 
 
 def next_line():
@@ -58,7 +60,7 @@ def test_a_loop_that_marks_no_step_is_cut_into_equal_pieces(since):
         x = (x + 3).bitwise_xor(1).abs()
         longest = max(longest, len(DEVICE.tape))
     assert longest < 1100 and since("early_runs") == {"a long tape": 4}
-    assert since("compilations") <= 2 and x.tolist() == [5600 - 2800] * 2
+    assert since("compilations") <= 2 and x.tolist() == [2800] * 2
 
 
 def test_a_shape_error_is_raised_at_its_line():
@@ -149,3 +151,17 @@ def test_a_pending_training_step_runs_on_iree():
     assert_same([x.cpu() for x in ours], expected)
     with pytest.raises(rushlight.InputError, match="not a tensor on cpu"):
         lazy.pending(expected[0])
+
+
+@pytest.mark.parametrize("during", ["__init__", "run"])
+def test_an_interrupted_step_runs_once(during, monkeypatch):
+    x, method = torch.zeros(len(during), 9).to("lazy").add_(1), getattr(Step, during)
+
+    def interrupted(*args):
+        method(*args)
+        signal.raise_signal(signal.SIGINT)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Step, during, interrupted)
+        lazy.mark_step()
+    assert x.cpu().unique().tolist() == [1]

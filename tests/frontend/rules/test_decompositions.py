@@ -98,3 +98,24 @@ def test_every_core_aten_op_but_the_transforms_has_a_way_in():
         if not any(x in RULES or x in _SPELLINGS or decomposition_for(x) for x in pair)
     ]
     assert len(core) > 150 and sorted(missing) == ["aten._fft_c2r.default", "aten._fft_r2c.default"]
+
+
+def test_gradients_of_shrinking_and_masked_scatter():
+    def function(grad, x):
+        aten = torch.ops.aten
+        return (
+            aten.hardshrink_backward(grad, x, 0.5),
+            aten.softshrink_backward(grad, x, 0.25),
+            aten.rrelu_with_noise_backward(grad, x, x.cos(), 0.1, 0.3, True, False),
+            aten.masked_scatter_backward(grad, x[0] > 0, [x.numel() + 2]),
+        )
+
+    check(function, torch.randn(2, 3, 5).unbind(), torch.randn(2, 4, 19).unbind())
+
+
+def test_ops_on_lists():
+    def function(x, y):
+        torch._foreach_addcmul_([x, y], [x * 2, y.sin()], [x + 1, y + 2], value=0.5)
+        return torch._foreach_lerp([x, y], [x.cos(), y * 3], 0.25), torch._foreach_norm([x, y])
+
+    check(function, *((torch.randn(n, 3), torch.randn(n + 2)) for n in (4, 20)))

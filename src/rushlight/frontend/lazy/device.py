@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import signal
 import threading
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -33,6 +36,22 @@ class Metrics:
 
 class _Thread(threading.local):
     op_by_op = False
+
+
+@contextlib.contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Ctrl-C takes effect afterwards."""
+    handler, caught = signal.getsignal(signal.SIGINT), list[Any]()
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *args: caught.append(args))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if caught:
+            handler(*caught[0])
 
 
 class Device:
@@ -108,17 +127,21 @@ class Device:
         with compat.plain_dispatch():
             recording, failure = Recording(self.tape, Cell.is_live), None
             try:
-                self._run(recording)
+                ready = self._prepared(recording)
             except Exception as error:
                 failure = error
-            # Only now, so that an interrupt during a compilation loses nothing.
-            self.tape, self.number = [], self.number + 1
-            self._limit, self._cuts, self._uploaded = FIRST_LIMIT, False, 0
-            if failure:
-                first, can_wait = self._salvage(recording, failure)
-                if not (reading and can_wait):
-                    self._raise(first)
-                self._unreported = self._unreported or first
+            with _uninterrupted():  # A step that has run must leave the tape, or it would run again.
+                try:
+                    if failure is None:
+                        ready()
+                except Exception as error:
+                    failure = error
+                self.tape, self.number = [], self.number + 1
+                self._limit, self._cuts, self._uploaded = FIRST_LIMIT, False, 0
+                first, can_wait = self._salvage(recording, failure) if failure else (None, True)
+        if first and not (reading and can_wait):
+            self._raise(first)
+        self._unreported = self._unreported or first
 
     def _raise(self, error: BaseException) -> None:
         if error is self._unreported:
@@ -135,14 +158,14 @@ class Device:
         self._reported.update(left if options.fallback == "warn" else ())
         self.metrics.fallbacks.update(x.what for x in left)
 
-    def _run(self, recording: Recording) -> None:
+    def _prepared(self, recording: Recording) -> Callable[[], None]:
         if not recording.entries:
-            return
+            return lambda: None
         self.report([Unsupported(x, e.source) for e in recording.entries for x in e.plan.left])
         step, values, is_new = self._steps.find(recording, self.tracer, self.options.target)
         self.metrics.compilations += is_new
         self.metrics.cache_hits += not is_new
-        step.run(recording, values)
+        return functools.partial(step.run, recording, values)
 
     def _salvage(self, recording: Recording, failure: BaseException) -> tuple[BaseException, bool]:
         """Run a step that failed an op at a time. Gives its first error, and whether that can wait.
@@ -152,13 +175,12 @@ class Device:
         before = {x.cell: x.real().clone() for x in recording.updated}
         pending, errors = recording.entries[::-1], list[BaseException]()
         vars(recording).clear()  # So that each result is freed after its last use.
-        everything: Callable[[Cell], bool] = bool
         while pending:
             entry = pending.pop()
             error = next((x.cell.error for x in entry.operands if x.cell.error), None)
             try:
                 if error is None:
-                    self._run(Recording([entry], everything))
+                    self._prepared(Recording([entry], lambda _: True))()
             except Exception as raised:
                 # That of the whole step lists every op that is unsupported.
                 listed = isinstance(raised, UnsupportedError) and type(failure) is type(raised)
