@@ -21,21 +21,26 @@ Row = dict[str, Any]
 
 
 def dynamic_sizes(rounds: int) -> Iterator[Row]:
-    """One artifact, compiled at 4×48, serves each size."""
-    first = workloads.minilm(4, 48)
-    options = {"backend": "rushlight", "fullgraph": True, "options": {"fallback": "error"}}
-    dynamic = torch.compile(first.function, dynamic=True, **options)
-    dynamic(*first.args)
+    """One artifact, compiled at 4×48, serves each size. With `dynamic=True`, Dynamo also checks
+    every other size and wraps every float in a tensor, on each call."""
+    first, ways = workloads.minilm(4, 48), {}
+    ways["`dynamic=True`"] = contenders.compile_apart(first.function, "rushlight", dynamic=True)
+    ways["`dynamic=True`"](*first.args)
+    for x in (marked := [x.clone() for x in first.args]):
+        torch._dynamo.mark_dynamic(x, [0, 1])
+    ways["dynamic batch and length"] = contenders.compile_apart(first.function, "rushlight")
+    ways["dynamic batch and length"](*marked)
     for batch, length in ((2, 16), (3, 77), (8, 128)):
         args = workloads.padded_tokens(batch, length)
-        static = contenders.compiled(Workload(first.function, args), "rushlight")
-        static()
+        calls = {"static": contenders.compiled(Workload(first.function, args), "rushlight")}
+        calls["static"]()
+        calls |= {name: functools.partial(run, *args) for name, run in reversed(ways.items())}
         with torch.compiler.set_stance("fail_on_recompile"):
-            times = timing.race(
-                {"static": static, "dynamic": functools.partial(dynamic, *args)}, rounds
-            )
-        ratio = timing.speed(times["dynamic"], times["static"])
-        yield {"Measure": f"MiniLM {batch}×{length}: dynamic, × static speed", "Figure": ratio}
+            times = timing.race(calls, rounds)
+        static = times.pop("static")
+        for name, each in times.items():
+            title = f"MiniLM {batch}×{length}, {name}: × static speed"
+            yield {"Measure": title, "Figure": timing.speed(each, static)}
 
 
 def depth(rounds: int) -> Iterator[Row]:

@@ -18,6 +18,10 @@ def pytest_collection_finish():
     gc.freeze()  # Each full collection would walk all that PyTorch and transformers have imported.
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # Or Triton would report at exit what it takes for leaks.
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

@@ -69,3 +69,12 @@ def test_assigning_to_data(target):
     weight = torch.nn.Parameter(torch.ones(3))
     Compiled(step, target, dynamic=False, fallback="allow")(weight, torch.arange(3.0))
     assert weight.tolist() == [1, 0, -1]
+
+
+def test_a_returned_view_whose_offset_depends_on_data():
+    x = torch.arange(5.0, requires_grad=True)
+    compiled = Compiled(lambda x, start: x.narrow(0, start, 2), dynamic=False, fallback="warn")
+    with pytest.warns(FallbackWarning, match="offset depends on data"):
+        view = compiled(x, torch.tensor(2))
+    assert view.tolist() == [2, 3]
+    assert torch.autograd.grad(view.sum(), x)[0].tolist() == [0, 0, 1, 1, 0]

@@ -125,7 +125,7 @@ class _Compilation:
         return Capture(self._module, self._examples, self._recorder, overlaps, self._from_aot)
 
     def _compiled(self, capture: Capture, overlaps: Sequence[Overlap]) -> Caller | None:
-        trace, signature = capture.close(capture.results)
+        trace, signature = capture.close(capture.results, self._from_aot)
         self._dump.stage("aten", trace)
         graph, externs = import_trace(
             trace, signature.layout, self._recorder, capture.wrapped_floats
@@ -177,10 +177,14 @@ class _Compilation:
             # No guard stands before these graphs: hooks may hand back a saved tensor with other
             # strides, and a gradient may be a tensor of zeros that has no memory.
             run = functools.partial(caller.run_conformed, run)
+        is_plain = not (self._from_aot or attributes) and final_grad_mode is None
+        shortcut = caller.shortcut(positions) if is_plain else None
 
         def call(*args: Any) -> Any:
             if compat.has_tangents(args):
                 return _in_pytorch(self._module, self._options, _TANGENTS, args)
+            if shortcut:
+                return shortcut(args)
             try:
                 results = run(args, [args[k] for k in positions] + attributes)
             except OutOfReachError as error:

@@ -175,6 +175,28 @@ class Caller:
         lengths = self._lengths(*[read(args) for read in self._readers])
         return lengths is not None and lie_apart(map(torch.Tensor.data_ptr, tensors), lengths)
 
+    def shortcut(self, positions: Sequence[int]) -> Callable[[Sequence[Any]], Any] | None:
+        """`run`, if that has only to allocate and call. The tensors are these of the arguments."""
+        signature, run = self._signature, self._program.run
+        if signature.mutated or signature.reaches or self._prepared or self._staged:
+            return None
+        if not self._returns_fresh or self._seed_place is not None:
+            return None
+        bind, readers, threads = self._bind, self._readers, torch.get_num_threads
+
+        def call(args: Sequence[Any]) -> Any:
+            _, sizes, allocations = bind(*[read(args) for read in readers]) if readers else bind()
+            addresses, fresh = [], []
+            for k in positions:
+                addresses.append(args[k].data_ptr())
+            for allocate in allocations:
+                fresh.append(tensor := allocate())
+                addresses.append(tensor.data_ptr())
+            run(sizes, addresses, threads())
+            return fresh
+
+        return call
+
     def run_conformed(
         self, run: Callable[..., Any], args: Sequence[Any], tensors: list[torch.Tensor]
     ) -> Any:

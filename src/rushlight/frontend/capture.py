@@ -7,6 +7,7 @@ import operator
 import os
 import re
 import sys
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -55,11 +56,16 @@ def _innermost_line(stack: str) -> tuple[str, int] | None:
     return (frames[-1][0], int(frames[-1][1])) if frames else None
 
 
+@functools.cache
+def _is_library(file: str) -> bool:
+    return file.startswith((_TORCH_FOLDER, _OUR_FOLDER))
+
+
 def users_line() -> tuple[str, int]:
     """The innermost line that is running, outside PyTorch and Rushlight if there is one."""
-    frame, libraries = sys._getframe(1), (_TORCH_FOLDER, _OUR_FOLDER)
-    while frame.f_code.co_filename.startswith(libraries) and frame.f_back:
-        frame = frame.f_back
+    frame = sys._getframe(1)
+    while _is_library(frame.f_code.co_filename) and (caller := frame.f_back):
+        frame = caller
     return frame.f_code.co_filename, frame.f_lineno
 
 
@@ -125,13 +131,20 @@ class Capture:
             self._share_storage(overlap)
         self.results = self._read(module.graph)
 
-    def close(self, results: Any) -> tuple[Trace, Signature]:
-        """End the trace, with the graph's own `results` or with others."""
+    def close(self, results: Any, from_aot: bool = False) -> tuple[Trace, Signature]:
+        """End the trace, with the graph's own `results` or with others.
+
+        AOTAutograd makes a view among the results again, from its offset, so that must be right.
+        """
+        sharers = Counter(x.storage for x in leaves(results) if isinstance(x, Alias))
 
         def returned(x: Any) -> Any:
             if isinstance(x, Alias) and any(
                 map(self._recorder.symbols.is_late, symbols(x.meta.offset))
             ):
+                if from_aot and (x.argument is not None or sharers[x.storage] > 1):
+                    problem = "a returned view whose offset depends on data"
+                    self.obstacles.append(Unsupported(problem, x.views[-1].source))
                 return self.functionaliser.copy(x)  # PyTorch's symbol for its offset has no value.
             late = isinstance(x, Scalar) and self._recorder.symbols.depends_on_data(x.expression)
             return replace(self.functionaliser.as_tensor(x), is_number=True) if late else x

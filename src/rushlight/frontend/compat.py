@@ -122,14 +122,16 @@ def _without_wrong_pieces() -> Iterator[None]:
     gradients = [getattr(torch.ops.aten, f"{name}_backward").default for name in names]
     changed = [*(op for packet in packets for op in (packet.default, packet.vec)), *gradients]
     aten = torch.ops.aten
-    margins = [
+    like_input = [
         aten.multi_margin_loss_backward.default,
         aten.multilabel_margin_loss_backward.default,
+        aten.hardshrink_backward.default,
+        aten.softshrink_backward.default,
     ]
     changed += [
         aten.multi_margin_loss.default,
         aten.multilabel_margin_loss_forward.default,
-        *margins,
+        *like_input,
     ]
     saved = {op: op.py_kernels for op in changed}
     try:
@@ -141,7 +143,7 @@ def _without_wrong_pieces() -> Iterator[None]:
             packet.vec.py_kernels.update(dict.fromkeys(keys, by_size))
         for op in gradients:  # Their own meta kernels take no symbolic sizes.
             op.py_kernels[torch._C.DispatchKey.Meta] = lambda g, _, shape, *__: g.new_empty(shape)
-        for op in margins:
+        for op in like_input:
             op.py_kernels[torch._C.DispatchKey.Meta] = lambda _, x, *__: x.new_empty(x.shape)
         yield
     finally:

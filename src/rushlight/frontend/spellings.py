@@ -160,6 +160,9 @@ _SPELLINGS: dict[OpOverload, Callable[..., Any]] = {
     aten.multilabel_margin_loss_forward.default: _label_margins,
     aten.unique_consecutive.default: _from_the_front(aten.unique_consecutive.default, 3),
     aten.unique_dim.default: _from_the_front(aten.unique_dim.default, 1),
+    aten._efficientzerotensor.default: lambda shape, dtype, _, device, __: torch.zeros(
+        shape, dtype=dtype, device=device
+    ),
     aten._conj.default: aten._conj_physical.default,
     aten._neg_view.default: aten.neg.default,
     aten.split.Tensor: _split,

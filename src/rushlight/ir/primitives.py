@@ -487,7 +487,12 @@ class Convolution(Windowed):
         return self.groups != 1 and per_group in (1, 2, 4, 8) and channels in (1, per_group)
 
     def is_plain_3x3(self, weight: Shape) -> bool:
-        return (weight[2:], self.strides, self.dilations, self.groups) == ((3, 3), (1, 1), (1, 1), 1)
+        return (weight[2:], self.strides, self.dilations, self.groups) == (
+            (3, 3),
+            (1, 1),
+            (1, 1),
+            1,
+        )
 
     def infer(self, *operands: TensorType) -> TensorType:
         x, weight = operands

@@ -76,7 +76,9 @@ def _streamed_columns(left: _Side, right: _Side, inner: Axes) -> _Side | None:
         if other.length <= FEW_ROWS and is_large and 1 in (side.step(*inner), side.step(side.own)):
             return side
     plain = left.step(*inner) == 1 and 1 in (right.step(*inner), right.step(right.own))
-    return right if plain and left.length >= _MANY_ROWS and right.length > 1 else None
+    # Rows that vary may turn out to be few, and the other schedule is nearly as good for many.
+    many = isinstance(left.own, Axis) and sizes.known_le(_MANY_ROWS, left.own.extent)
+    return right if plain and many and right.length > 1 else None
 
 
 def matmul(nests: NestBuilder, result: Value) -> None:

@@ -85,6 +85,7 @@ class NativeProgram:
         self._tail = [constant.ctypes.data for constant in self._constants] + [0] * interface.blocks
         self._raised = threading.local()
         self._callback = _CallExtern(functools.partial(_call_extern, interface, self._raised))
+        self._callback_address = ctypes.cast(self._callback, _Pointer).value
 
     def step_seconds(
         self, sizes: Sequence[int], addresses: Sequence[int], thread_count: int
@@ -112,7 +113,12 @@ class NativeProgram:
         try:
             while (
                 status := self._entry(
-                    start, memory.address, memory.capacity, parallel, self._callback, observer
+                    start,
+                    memory.address,
+                    memory.capacity,
+                    parallel,
+                    self._callback_address,
+                    observer,
                 )
             ) < 0:
                 memory.grow(-status)

@@ -9,10 +9,9 @@ import functools
 import os
 
 _LIBRARIES = ("libgomp.so.1", "libomp.so", "libomp.so.5", "libiomp5.so", "libomp.dylib")
-_first_process = os.getpid()
+_forked: list[None] = []
 
 
-@functools.cache
 def _loaded_runtime() -> int:
     for name in _LIBRARIES:
         try:
@@ -23,8 +22,17 @@ def _loaded_runtime() -> int:
     return 0
 
 
+def _after_fork() -> None:
+    """In the child, OpenMP would wait for threads that were not copied."""
+    _forked.append(None)
+    team.cache_clear()
+
+
+@functools.cache
 def team(wanted: int) -> tuple[int, int]:
     """The address of `parallel(function, argument, threads, flags)`, and the threads to ask for."""
-    # In a forked child, OpenMP would wait for threads that were not copied.
-    parallel = _loaded_runtime() if os.getpid() == _first_process else 0
+    parallel = 0 if _forked else _loaded_runtime()
     return parallel, wanted if parallel else 1
+
+
+os.register_at_fork(after_in_child=_after_fork)

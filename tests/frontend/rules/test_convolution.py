@@ -1,5 +1,6 @@
 """Convolution. The operands are small integers, so that sums are exact in any order."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from frontend.rules.samples import EXACT, check_gradients
@@ -67,3 +68,13 @@ def test_patches():
         return patches, F.unfold(x[0], 2), F.fold(patches, x.shape[2:], (2, 3), (2, 1), 1, (1, 2))
 
     check(function, whole((2, 3, 6, 7)), whole((3, 2, 9, 8)), **EXACT)
+
+
+@pytest.mark.parametrize(
+    ("window", "stride", "padding"), [(3, 2, 1), (1, 2, 0), (4, 3, 3), (2, 4, 0)]
+)
+def test_a_strided_transpose_multiplies_no_zeros(window, stride, padding, loop_programs):
+    layer = torch.nn.ConvTranspose2d(4, 6, (window, 2), (stride, 1), (padding, 0), (1, 0), 2, False)
+    (layer.weight.data,) = whole(layer.weight.shape)
+    check(lambda x: layer(x), whole((2, 4, 5, 6)), whole((3, 4, 8, 19)), **EXACT)
+    assert sum(bool(step.anchor) for step in loop_programs[0].steps) == min(window, stride)

@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 from frontend.rules.samples import check_gradients, randn
-from harness import check
+from harness import Compiled, assert_same, check
 from torch import nn
 
 from rushlight.frontend.decompositions import decomposition_for
@@ -101,16 +101,15 @@ def test_every_core_aten_op_but_the_transforms_has_a_way_in():
 
 
 def test_gradients_of_shrinking_and_masked_scatter():
-    def function(grad, x):
-        aten = torch.ops.aten
-        return (
-            aten.hardshrink_backward(grad, x, 0.5),
-            aten.softshrink_backward(grad, x, 0.25),
-            aten.rrelu_with_noise_backward(grad, x, x.cos(), 0.1, 0.3, True, False),
-            aten.masked_scatter_backward(grad, x[0] > 0, [x.numel() + 2]),
-        )
+    def function(x):
+        scattered = x.cos().masked_scatter(x[0] > 0, x * 3)
+        return F.hardshrink(x) + F.softshrink(x, 0.25) + F.rrelu(x) + scattered
 
-    check(function, torch.randn(2, 3, 5).unbind(), torch.randn(2, 4, 19).unbind())
+    compiled = Compiled(function)
+    for shape in ((3, 5), (4, 19)):
+        x = torch.randn(shape, requires_grad=True)
+        assert_same(*(torch.autograd.grad(f(x), x, x) for f in (compiled, function)))
+    assert compiled.compilations == 1
 
 
 def test_ops_on_lists():

@@ -130,7 +130,9 @@ class Device:
                 ready = self._prepared(recording)
             except Exception as error:
                 failure = error
-            with _uninterrupted():  # A step that has run must leave the tape, or it would run again.
+            with (
+                _uninterrupted()
+            ):  # A step that has run must leave the tape, or it would run again.
                 try:
                     if failure is None:
                         ready()

@@ -36,6 +36,10 @@ class Hole:
     position: int
 
 
+def filled(tree: Any, **contents: Sequence[Any]) -> Any:
+    return map_leaves(lambda x: contents[x.kind][x.position] if type(x) is Hole else x, tree)
+
+
 class Template(NamedTuple):
     """A call without its tensors, and without the numbers that may change from step to step."""
 
@@ -45,10 +49,7 @@ class Template(NamedTuple):
     default_dtype: torch.dtype
 
     def filled(self, **contents: Sequence[Any]) -> Any:
-        def fill(x: Any) -> Any:
-            return contents[x.kind][x.position] if isinstance(x, Hole) else x
-
-        return map_leaves(fill, (self.args, self.kwargs))
+        return filled((self.args, self.kwargs), **contents)
 
 
 @dataclass(eq=False, slots=True)

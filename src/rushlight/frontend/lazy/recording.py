@@ -13,11 +13,11 @@ from rushlight.frontend import compat
 from rushlight.frontend.capture import users_line
 from rushlight.frontend.compat import OpOverload
 from rushlight.frontend.lazy.device import DEVICE
-from rushlight.frontend.lazy.plans import Hole, Plan, make_plan
+from rushlight.frontend.lazy.plans import Hole, Plan, filled, make_plan
 from rushlight.frontend.lazy.tape import Cell, Entry, Owner, Place
 from rushlight.frontend.lazy.tensor import LazyTensor, wrap
 from rushlight.frontend.tensors import draw_seed
-from rushlight.frontend.trace import Meta, leaves, map_leaves, written_positions
+from rushlight.frontend.trace import Meta, leaves, written_positions
 from rushlight.ir.shapes import dense_order
 
 aten = torch.ops.aten
@@ -103,19 +103,20 @@ def record(
         seed = draw_seed(kwargs.get("generator"))
     if plan.sized_by_data:
         DEVICE.run(str(op))
-    owners = [Owner() for _ in plan.fresh]
-    made = [Place(Cell(x, None, DEVICE.number), meta) for x, meta in zip(owners, plan.fresh)]  # noqa: B905
+    owners, made = [], []
+    for meta in plan.fresh:
+        owners.append(owner := Owner())
+        made.append(Place(Cell(owner, None, DEVICE.number), meta))
     DEVICE.record(Entry(plan, [x._place for x in tensors], made, floats, seed, users_line()))
     if plan.sized_by_data:
         DEVICE.run()
         fresh = [adopt(place.cell.data) for place in made if place.cell.data is not None]
     else:
         fresh = [*map(wrap, made, owners)]
-
-    def result(x: Any) -> Any:
-        return (fresh if x.kind == "fresh" else tensors)[x.position] if type(x) is Hole else x
-
-    return map_leaves(result, plan.results)
+    results = plan.results
+    if type(results) is Hole:
+        return (fresh if results.kind == "fresh" else tensors)[results.position]
+    return filled(results, fresh=fresh, tensors=tensors)
 
 
 def _view(plan: Plan, base: LazyTensor) -> LazyTensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,11 +17,13 @@ from rushlight.frontend.rules.windows import (
     untake,
     window_taps,
 )
-from rushlight.ir import ops
+from rushlight.ir import ops, sizes
 from rushlight.ir.graph import Value, apply
 from rushlight.ir.primitives import Convolution
 from rushlight.ir.sizes import Shape, Size
 from rushlight.ir.types import TensorType
+
+_MOST_PHASES = 16
 
 
 def _convolution(rank: int, groups: Size, *settings: Sequence[Size]) -> Convolution:
@@ -43,10 +46,44 @@ def _cropped(x: Value, space: Shape) -> Value:
 
 def _transposed(op: Convolution, x: Value, weight: Value, space: Shape) -> Value:
     """The gradient of the input of `op`, which spans `space`, when `x` is that of its result."""
-    x = spread(x, space, weight.shape[2:], op.strides, op.dilations, op.before)
-    weight = ops.reverse(_swap_within_groups(weight, op.groups), range(2, x.rank))
-    none = (0,) * len(space)
+    window, none = weight.shape[2:], (0,) * len(space)
+    weight = _swap_within_groups(weight, op.groups)
+    steps = [n for n in op.strides if isinstance(n, int)]
+    fixed = all(isinstance(n, int) for n in (*window, *op.strides, *op.before))
+    if fixed and 1 < math.prod(steps) <= _MOST_PHASES and set(op.dilations) == {1}:
+        return _in_phases(op, x, weight, space)
+    x = spread(x, space, window, op.strides, op.dilations, op.before)
+    weight = ops.reverse(weight, range(2, x.rank))
     return apply(replace(op, strides=(1,) * len(space), before=none, after=none), x, weight)
+
+
+def _in_phases(op: Convolution, x: Value, weight: Value, space: Shape, axis: int = 2) -> Value:
+    """Places that lie a stride apart meet the same few taps, so each such phase is a convolution
+    of its own, and none multiplies the zeros between the elements of `x`."""
+    if axis == x.rank:
+        none, ones = (0,) * len(space), (1,) * len(space)
+        return apply(Convolution(ones, ones, none, none, op.groups), x, weight)
+    step, margin, width = (
+        sizes.evaluate(n, {})
+        for n in (op.strides[axis - 2], op.before[axis - 2], weight.shape[axis])
+    )
+    count, phases = sizes.ceil_divide(space[axis - 2], step), list[Value | None]()
+    for phase in range(step):
+        shift, first = divmod(phase + margin, step)
+        if not (taps := len(range(first, width, step))):
+            phases.append(None)
+            continue
+        filters = ops.reverse(ops.slice_axis(weight, axis, first, taps, step), [axis])
+        others: list[Size] = [0] * (x.rank - 1 - axis)
+        before, after = taps - 1 - shift, count + shift - x.shape[axis]
+        image = pad_or_crop(x, [before, *others], [after, *others])
+        phases.append(_in_phases(op, image, filters, space, axis + 1))
+    like = next(filter(None, phases))
+    filled = (ops.unsqueeze(x or ops.full(like.shape, 0, like.dtype), axis + 1) for x in phases)
+    woven = ops.reshape(
+        ops.concat([*filled], axis + 1), ops.replaced(like.shape, axis, count * step)
+    )
+    return ops.slice_axis(woven, axis, 0, space[axis - 2])
 
 
 def _weight_gradient(op: Convolution, x: Value, grad: Value, window: Shape) -> Value:
