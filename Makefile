@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INTERPRET := TRITON_INTERPRET=1
 
-.PHONY: demo test test-long conformance fuzz bench bench-export
+.PHONY: demo test test-long conformance test-gpu fuzz bench bench-export bench-gpu
 .PHONY: bench-models bench-generate bench-shapes bench-scaling bench-training
 
 demo: .venv/installed
@@ -19,17 +20,23 @@ test-long: .venv/installed-dev .venv/tosa/installed
 	$(BIN)/pytest -q -m 'pretrained or slow'
 
 conformance: .venv/installed-dev .venv/tosa/installed .venv/mlir/installed
-	PYTHONPATH=tests $(BIN)/python -m conformance $(ARGS)
+	$(INTERPRET) PYTHONPATH=tests $(BIN)/python -m conformance $(ARGS)
 
 fuzz: .venv/installed-dev
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto tests/targets/cpu -k random --graphs 5000
-	PYTHONPATH=tests $(BIN)/python -m fuzzing $(ARGS)
+	$(INTERPRET) PYTHONPATH=tests $(BIN)/python -m fuzzing $(ARGS)
 
 bench: bench-models bench-generate bench-shapes bench-scaling bench-training
 
 bench-models bench-generate bench-shapes bench-scaling bench-training: bench-%: .venv/installed-bench
 	$(BIN)/python -m compileall -q src  # As pip does when it installs a package.
 	$(BIN)/python benchmarks/$*.py $(ARGS)
+
+test-gpu: .venv/installed-dev
+	TRITON_INTERPRET=0 $(BIN)/pytest -q tests/targets/triton/test_gpu.py
+
+bench-gpu: .venv/installed-dev
+	$(BIN)/python benchmarks/gpu.py $(ARGS)
 
 bench-export: .venv/installed-dev .venv/torch-mlir/installed
 	$(BIN)/python -m compileall -q src  # As pip does when it installs a package.

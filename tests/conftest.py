@@ -2,6 +2,8 @@ import gc
 import os
 from dataclasses import replace
 
+os.environ.setdefault("TRITON_INTERPRET", "1")  # Before PyTorch imports Triton.
+
 import pytest
 import torch
 from hypothesis import settings

@@ -5,17 +5,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from rushlight.dump import Dump
-from rushlight.errors import UnsupportedError
 from rushlight.ir.control import Call
 from rushlight.ir.graph import Graph, Layout
 from rushlight.ir.shapes import dense_strides
 from rushlight.ir.text import fingerprint
 from rushlight.ir.types import Array, TensorType
 from rushlight.ir.verify import verify
+from rushlight.loops.builder import Appetite
 from rushlight.loops.fuse import fuse
 from rushlight.loops.lower import claims, lower
 from rushlight.loops.memory import plan_memory
-from rushlight.loops.tile import tile
+from rushlight.loops.nests import LoopProgram
+from rushlight.loops.tile import shape_loops, tile
 from rushlight.passes.attention import recognise_attention
 from rushlight.passes.expand import expand
 from rushlight.passes.freeze import freeze
@@ -30,11 +31,12 @@ from rushlight.targets.cpu.assemble import assemble
 from rushlight.targets.cpu.entry import generate
 from rushlight.targets.cpu.machine import Machine, host
 from rushlight.targets.reference import ReferenceProgram
+from rushlight.targets.triton import generate as triton
 
 
-def compile_graph(graph: Graph, layout: Layout, target: str, dump: Dump) -> Runnable:
-    if target not in ("cpu", "reference"):
-        raise UnsupportedError(f"the {target!r} target is not available")
+def compile_graph(
+    graph: Graph, layout: Layout, target: str, dump: Dump, device: str = "cpu"
+) -> Runnable:
     if any(map(is_barrier, graph.walk())):
         return compile_in_stages(
             _without_calls(graph),
@@ -43,6 +45,10 @@ def compile_graph(graph: Graph, layout: Layout, target: str, dump: Dump) -> Runn
         )
     if target == "reference":
         return ReferenceProgram(_simplified(graph, dump), layout)
+    if target == "triton":
+        from rushlight.targets.triton.program import TritonProgram  # It needs PyTorch.
+
+        return TritonProgram(*for_triton(graph, layout, dump), device)
     machine = host()
     key = cache.key_of(*fingerprint(graph), repr((layout, machine)).encode())
     if not dump.is_wanted and (found := cache.read(key)):
@@ -63,13 +69,22 @@ def _simplified(graph: Graph, dump: Dump) -> Graph:
 
 def _for_cpu(graph: Graph, layout: Layout, machine: Machine, dump: Dump) -> tuple[bytes, Interface]:
     graph = dump.stage("expand", verify(simplify(expand(recognise_attention(graph), claims))))
-    loops = dump.stage("lower", lower(graph, layout))
+    loops = dump.stage("lower", lower(graph, layout, Appetite()))
     loops = dump.stage("fuse", fuse(loops))
     loops = dump.stage("tile", tile(loops))
     loops = dump.stage("memory", plan_memory(loops))
     module, interface = generate(loops, machine)
     dump.stage("llvm", module, suffix="ll")
     return dump.stage("object", assemble(module, machine), suffix="o"), interface
+
+
+def for_triton(graph: Graph, layout: Layout, dump: Dump) -> tuple[LoopProgram, triton.Module]:
+    graph = expand(recognise_attention(_simplified(graph, dump)), triton.claims, sorts=False)
+    graph = dump.stage("expand", verify(simplify(graph)))
+    loops = dump.stage("lower", lower(graph, layout, triton.APPETITE))
+    loops = dump.stage("fuse", shape_loops(fuse(loops)))
+    loops = dump.stage("memory", plan_memory(loops))
+    return loops, dump.stage("triton", triton.generate(loops), suffix="py")
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ SWEEPS = [
     *itertools.product(["cpu"], ["static", "dynamic"], ["float32"]),
     *itertools.product(["cpu"], ["static"], ["float64", "bfloat16", "int64", "uint8", "bool"]),
     ("reference", "static", "float32"),
+    ("triton", "static", "float32"),
     ("cpu-gradients", "static", "float32"),
     ("lazy", "dynamic", "float32"),
     ("lazy-gradients", "static", "float32"),

@@ -19,7 +19,7 @@ from conformance import gradients
 from conformance.compare import WrongAnswerError, copies
 from rushlight.frontend.backend import backend
 
-NATIVE = ("cpu", "reference", "lazy", "cpu-gradients", "lazy-gradients")
+NATIVE = ("cpu", "reference", "triton", "lazy", "cpu-gradients", "lazy-gradients")
 DIALECTS = ("linalg", "linalg-llvm", "stablehlo", "tosa")
 
 

@@ -16,10 +16,12 @@ from fuzzing.planted import PLANTED
 from fuzzing.programs import generate
 
 
-def outcome(seed, bug=None, lazily=False):
+def outcome(seed, bug=None, target=None):
     """The failure or None, and the primitives that were compiled."""
     primitives, program = set(), generate(seed)
-    how = check_lazily if lazily else functools.partial(check, primitives=primitives)
+    targets = [target] if target else ["reference", "cpu"]
+    how = functools.partial(check, primitives=primitives, targets=targets)
+    how = check_lazily if target == "lazy" else how
     with PLANTED[bug]() if bug else contextlib.nullcontext():
         if error := failure(program, how):
             error = f"{type(error).__name__}: {error}\n{program if bug else shrunk(program, how)}"
@@ -39,7 +41,9 @@ def main():
     parser.add_argument("--count", type=int, default=20_000)
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument("--plant", action="store_true", help="show that planted bugs are caught")
-    parser.add_argument("--lazy", action="store_true", help="run them on the lazy device")
+    parser.add_argument(
+        "--target", choices=["lazy", "triton"], help="not the CPU and its reference"
+    )
     options = parser.parse_args()
     logging.disable(logging.CRITICAL)
     warnings.simplefilter("ignore")
@@ -58,9 +62,9 @@ def main():
             print(f"{bug}: caught by seed {caught}")
         return
     failures, untraced, seen = 0, 0, set()
-    for seed, error, primitives in outcomes(seeds, options.jobs, lazily=options.lazy):
+    for seed, error, primitives in outcomes(seeds, options.jobs, target=options.target):
         failures += bool(error)
-        untraced += not (primitives or error or options.lazy)
+        untraced += not (primitives or error or options.target == "lazy")
         seen |= primitives
         if error or (seed + 1) % 250 == 0:
             print(f"seed {seed}: {error or f'{failures} failures so far'}", flush=True)

@@ -17,8 +17,6 @@ from rushlight.frontend.tensors import DTYPES, to_tensor
 from rushlight.ir.types import TensorType
 from rushlight.passes.split import is_barrier
 
-_TARGETS = "reference", "cpu"
-
 
 def _fenced_tensor(shape, strides, dtype):
     """The page after its last element cannot be touched."""
@@ -30,20 +28,24 @@ def _fenced_tensor(shape, strides, dtype):
 class _OnBothTargets:
     """In the place of `compile_graph`, so that one capture serves the interpreter and the CPU."""
 
-    def __init__(self, primitives):
+    def __init__(self, targets, primitives):
+        self._targets = targets
         self.target, self.primitives, self._compile = None, primitives, pipeline.compile_graph
 
-    def __call__(self, graph, layout, target, dump):
+    def __call__(self, graph, layout, target, dump, device=None):
         self.primitives.update(getattr(x.op, "function", type(x.op).__name__) for x in graph.walk())
         if any(map(is_barrier, graph.walk())):  # Its straight pieces come back here.
             return self._compile(graph, layout, target, dump)
-        each = {x: self._compile(graph, layout, x, dump) for x in _TARGETS}
+        each = {x: self._compile(graph, layout, x, dump) for x in self._targets}
         return SimpleNamespace(symbols=graph.symbols, run=lambda *x: each[self.target].run(*x))
 
 
-def check(program, primitives=None):
+def check(program, primitives=None, targets=("reference", "cpu")):
     """Raises if the three disagree. `primitives` gathers the names of those that were compiled."""
-    function, both = program.function(), _OnBothTargets(set() if primitives is None else primitives)
+    function, both = (
+        program.function(),
+        _OnBothTargets(targets, set() if primitives is None else primitives),
+    )
     with (
         torch.no_grad(),
         mock.patch.object(pipeline, "compile_graph", both),
@@ -56,7 +58,7 @@ def check(program, primitives=None):
         for call in range(1 + program.is_dynamic):
             theirs = program.arguments(call)
             expected = function(*theirs)
-            for both.target in _TARGETS:
+            for both.target in targets:
                 ours = [
                     _fenced_tensor(x.shape, x.stride(), x.dtype).copy_(x)
                     for x in program.arguments(call)

@@ -14,7 +14,7 @@ from torch import fx
 from rushlight import pipeline
 from rushlight.dump import Dump
 from rushlight.errors import InputError, UnsupportedError
-from rushlight.frontend import compat
+from rushlight.frontend import compat, devices
 from rushlight.frontend.calling import Caller, OutOfReachError, symbol_readers
 from rushlight.frontend.capture import Capture
 from rushlight.frontend.frozen import Prepared
@@ -83,9 +83,10 @@ def _in_pytorch(module: fx.GraphModule, options: Options, why: str, args: Sequen
 def _through_aot(
     module: fx.GraphModule, inputs: Sequence[Any], options: Options
 ) -> Callable[..., Any]:
-    compiled, written = compat.through_aot_autograd(
-        module, inputs, lambda graph: _Compilation(graph, options, from_aot=True).finish()
-    )
+    with compat.without_vendor_ops(devices.device_of(module, options)):
+        compiled, written = compat.through_aot_autograd(
+            module, inputs, lambda graph: _Compilation(graph, options, from_aot=True).finish()
+        )
     plain = [k for k, x in enumerate(inputs) if type(x) in (torch.Tensor, torch.nn.Parameter)]
     targets = {place for place, k in enumerate(plain) if k in written}
 
@@ -115,9 +116,10 @@ class _Compilation:
             for x, example in zip(frozen, self._examples, strict=False)
             if isinstance(example, torch.Tensor)
         )
-        self._frozen = [k for k, is_frozen in enumerate(tensors) if is_frozen]
+        self._device = devices.device_of(module, options)
+        self._frozen = [k for k, x in enumerate(tensors) if x and self._device == compat.CPU]
         self._symbols = Symbols(compat.shape_env_of(self._examples))
-        self._recorder = Recorder(self._symbols, whole=RULES)
+        self._recorder = Recorder(self._symbols, RULES, self._device)
         self._dump = Dump()
 
     def _captured(self, overlaps: Sequence[Overlap]) -> Capture:
@@ -135,12 +137,15 @@ class _Compilation:
             externs.append(
                 Unsupported("a size that depends on data in a way that has no rule", None, True)
             )
+        if self._device != compat.CPU:
+            externs += devices.needing_the_host(self._module, graph, signature)
         blocked = bool(capture.obstacles) or any(x.whole_graph for x in externs)
         if blocked or not overlaps:
             self._options.report([*capture.obstacles, *externs], blocked)
         if blocked:
             return None
-        layout, target, prepared = signature.layout, self._options.target, None
+        layout, prepared, device = signature.layout, None, str(self._device)
+        target = self._options.target_for(device)
         static = (
             k
             for k in self._frozen
@@ -150,7 +155,7 @@ class _Compilation:
             code = pipeline.compile_frozen(graph, layout, frozen, target, self._dump)
             program, prepared = code.each_call, Prepared(code, frozen)
         else:
-            program = pipeline.compile_graph(graph, layout, target, self._dump)
+            program = pipeline.compile_graph(graph, layout, target, self._dump, device)
         given = [symbol for overlap in overlaps for symbol in overlap.symbols]
         return Caller(
             program,
@@ -160,6 +165,7 @@ class _Compilation:
             self._symbols,
             given,
             prepared,
+            self._device,
         )
 
     @uncollected()
@@ -178,7 +184,9 @@ class _Compilation:
             # strides, and a gradient may be a tensor of zeros that has no memory.
             run = functools.partial(caller.run_conformed, run)
         is_plain = not (self._from_aot or attributes) and final_grad_mode is None
-        shortcut = caller.shortcut(positions) if is_plain else None
+        shortcut = caller.shortcut(positions) if is_plain and self._device == compat.CPU else None
+        if self._device != compat.CPU:
+            run = functools.partial(devices.with_numbers_moved, self._device, run)
 
         def call(*args: Any) -> Any:
             if compat.has_tangents(args):

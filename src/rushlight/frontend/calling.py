@@ -83,8 +83,9 @@ class Caller:
         symbols: Symbols,
         given: Sequence[Symbol] = (),
         prepared: Prepared | None = None,
+        device: torch.device = compat.CPU,
     ) -> None:
-        self._prepared = prepared
+        self._prepared, self._device = prepared, device
         self._program, self._preconditions, self._signature = program, preconditions, signature
         self.mutated = signature.mutated
         results = list(leaves(signature.results))
@@ -137,7 +138,8 @@ class Caller:
 
     def _allocations(self, bound: dict[Symbol, int]) -> list[Any]:
         return [
-            allocator(*_concrete(meta, bound)[:2], meta.dtype) for meta in self._signature.fresh
+            allocator(*_concrete(meta, bound)[:2], meta.dtype, self._device)
+            for meta in self._signature.fresh
         ]
 
     def _run_in_stages(
@@ -204,7 +206,7 @@ class Caller:
         layouts = self._conformed(*[read(args) for read in self._readers])
         metas = self._signature.inputs
         usable = [
-            conform(tensor, meta.dtype, *layout)
+            conform(tensor, meta.dtype, *layout, self._device)
             for tensor, meta, layout in zip(tensors, metas, layouts, strict=True)
         ]
         results = run(args, usable)
@@ -264,16 +266,22 @@ def _concrete(meta: Meta, bound: dict[Symbol, int]) -> tuple[Ints, Ints, int]:
     return shape, strides, evaluate(meta.offset, bound)
 
 
-def conform(tensor: torch.Tensor, dtype: torch.dtype, shape: Ints, strides: Ints) -> torch.Tensor:
+def conform(
+    tensor: torch.Tensor,
+    dtype: torch.dtype,
+    shape: Ints,
+    strides: Ints,
+    device: torch.device = compat.CPU,
+) -> torch.Tensor:
     """The tensor, or a copy of it, as plain memory with these strides."""
-    if (tensor.dtype, tensor.shape, tensor.is_cpu) != (dtype, shape, True):
+    if (tensor.dtype, tensor.shape, tensor.device) != (dtype, shape, device):
         raise InputError(
-            f"expected {dtype}{list(shape)} on the CPU,"
+            f"expected {dtype}{list(shape)} on {device},"
             f" not {tensor.dtype}{list(tensor.shape)} on {tensor.device}"
         )
-    if compat.is_plain(tensor) and (tensor.stride() == strides or not tensor.numel()):
+    if compat.is_plain(tensor, device) and (tensor.stride() == strides or not tensor.numel()):
         return tensor
-    copy = compat.empty_strided(shape, strides, dtype)
+    copy = allocator(shape, strides, dtype, device)()
     distinct = tuple(slice(None if step else 1) for step in strides)
     if may_overlap_itself(copy[distinct].shape, copy[distinct].stride()):
         raise InputError(f"expected a tensor with the strides {strides}, not {tensor.stride()}")

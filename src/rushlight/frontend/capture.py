@@ -19,7 +19,7 @@ from rushlight.frontend import compat
 from rushlight.frontend.aliasing import Alias, Functionaliser, Storage, View, strided_view
 from rushlight.frontend.control import control_call
 from rushlight.frontend.overlap import Overlap
-from rushlight.frontend.recorder import Recorder, meta_of
+from rushlight.frontend.recorder import Recorder
 from rushlight.frontend.signature import Signature, close_trace
 from rushlight.frontend.symbols import Scalar
 from rushlight.frontend.trace import (
@@ -237,7 +237,7 @@ class Capture:
         """What the trace holds for a value of which only this example is known."""
         symbols = self._recorder.symbols
         if isinstance(example, torch.Tensor):
-            return Alias(Storage(Tensor(meta_of(example, symbols), opaque=True)))
+            return Alias(Storage(Tensor(self._recorder.meta_of(example), opaque=True)))
         return symbols.converted(example)
 
     def _visit(self, node: fx.Node) -> Any:

@@ -28,6 +28,7 @@ from torch._subclasses.fake_tensor import (
 )
 from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 from torch.utils._sympy.interp import sympy_interp
@@ -44,6 +45,7 @@ __all__ = [
     "pytree",
 ]
 
+CPU = torch.device("cpu")
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
 ENTER_AUTOCAST: Callable[..., Any] = torch.amp.autocast_mode._enter_autocast
 EXIT_AUTOCAST: Callable[..., Any] = torch.amp.autocast_mode._exit_autocast
@@ -91,7 +93,7 @@ def fake_mode(shape_env: Any) -> FakeTensorMode:
 
 
 @contextlib.contextmanager
-def tracing(mode: FakeTensorMode) -> Iterator[None]:
+def tracing(mode: FakeTensorMode, device: torch.device) -> Iterator[None]:
     """Run ops on fake tensors, in such a way that a dispatch mode sees composite ops whole.
 
     Under autocast they arrive in pieces: a mode runs below autocast, and the pieces need it.
@@ -100,8 +102,20 @@ def tracing(mode: FakeTensorMode) -> Iterator[None]:
         stack.enter_context(mode)
         stack.enter_context(enable_python_dispatcher())
         stack.enter_context(_without_wrong_pieces())
-        if not torch.is_autocast_enabled("cpu"):
+        stack.enter_context(without_vendor_ops(device))
+        if not torch.is_autocast_enabled(device.type):
             stack.enter_context(torch._C._AutoDispatchBelowAutograd())
+        yield
+
+
+@contextlib.contextmanager
+def without_vendor_ops(device: torch.device) -> Iterator[None]:
+    """On a GPU, PyTorch would spell attention and batch norm with ops of cuDNN's and its like."""
+    with contextlib.ExitStack() as stack:
+        if device != CPU:
+            stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+            stack.callback(torch._C._set_cudnn_enabled, torch._C._get_cudnn_enabled())
+            torch._C._set_cudnn_enabled(False)
         yield
 
 
@@ -165,10 +179,10 @@ def known_value(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor.constant if isinstance(tensor, FakeTensor) else tensor
 
 
-def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether a tensor is just strided memory on the CPU."""
+def is_plain(tensor: torch.Tensor, device: torch.device = CPU) -> bool:
+    """Whether a tensor is just strided memory on a device, or is a number that any device takes."""
     return (
-        tensor.device.type == "cpu"
+        (tensor.device == device or (tensor.device == CPU and tensor.dim() == 0))
         and tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_conj() or tensor.is_neg())
         and not tensor._is_zerotensor()

@@ -25,7 +25,10 @@ def list_of(unsupported: Sequence[Unsupported]) -> str:
 class Options:
     fallback: str = "warn"
     freeze: bool = False
-    target: str = "cpu"
+    target: str | None = None
+
+    def target_for(self, device: str = "cpu") -> str:
+        return self.target or ("cpu" if device == "cpu" else "triton")
 
     @staticmethod
     def parse(mode: str | None, options: Mapping[str, Any] | None) -> "Options":

@@ -70,11 +70,11 @@ class Recipe:
         return Recipe(self.constants, tuple(steps), map_leaves(leaf, self.result), True)
 
 
-def meta_of(tensor: torch.Tensor, symbols: Symbols) -> Meta:
+def meta_of(tensor: torch.Tensor, symbols: Symbols, device: torch.device) -> Meta:
     if tensor.dtype not in DTYPES:
         raise CannotTraceError(f"a tensor of dtype {tensor.dtype}")
-    if not compat.is_plain(tensor):
-        kind = f"on {tensor.device}" if tensor.device.type != "cpu" else "that is not plain memory"
+    if not compat.is_plain(tensor, device):
+        kind = f"on {tensor.device}" if tensor.device != device else "that is not plain memory"
         raise CannotTraceError(f"a tensor {kind}")
     shape = tuple(map(symbols.extent, tensor.shape))
     strides = tuple(map(symbols.size, tensor.stride()))
@@ -95,7 +95,10 @@ def _key(tree: Any) -> tuple[Any, ...]:
 class Recorder:
     """Makes and remembers the recipes of one graph. Composite ops in `whole` stay in one piece."""
 
-    def __init__(self, symbols: Symbols, whole: Container[OpOverload]) -> None:
+    def __init__(
+        self, symbols: Symbols, whole: Container[OpOverload], device: torch.device = compat.CPU
+    ) -> None:
+        self.device = device
         self.symbols = symbols
         self.whole = whole
         self._mode = compat.fake_mode(symbols.shape_env)
@@ -103,11 +106,16 @@ class Recorder:
         self.unsqueezed: set[Expr] = set()
         """The sizes that some `squeeze` has left in place, taking them not to be 1."""
 
+    def meta_of(self, tensor: torch.Tensor) -> Meta:
+        return meta_of(tensor, self.symbols, self.device)
+
     def recipe(
         self, function: Callable[..., Any], args: Any, kwargs: Any, example: Any = None
     ) -> Recipe:
         """The recipe of a call whose tensors are given as `Meta`s. `example` is its fake result."""
-        autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+        autocast = torch.is_autocast_enabled(kind := self.device.type) and torch.get_autocast_dtype(
+            kind
+        )
         state = autocast, torch.is_grad_enabled(), torch.get_default_dtype()
         key = function, _key(args), _key(kwargs), state
         if key in self._recipes:
@@ -134,7 +142,7 @@ class Recorder:
                 return self.symbols.number(leaf)
             return leaf.number if isinstance(leaf, Scalar) else leaf
 
-        with compat.tracing(self._mode):
+        with compat.tracing(self._mode, self.device):
             fake_args, fake_kwargs = map_leaves(fake, (args, kwargs))
             with recording:
                 result = function(*fake_args, **fake_kwargs)
@@ -146,9 +154,11 @@ class Recorder:
             self.symbols.number, (meta.shape, meta.strides, meta.offset)
         )
         if meta.offset == 0:
-            return torch.empty_strided(shape, strides, dtype=meta.dtype, device="cpu")
+            return torch.empty_strided(shape, strides, dtype=meta.dtype, device=self.device)
         span = offset + 1 + sum(size * step for size, step in zip(shape, strides, strict=True))
-        return torch.empty(span, dtype=meta.dtype, device="cpu").as_strided(shape, strides, offset)
+        return torch.empty(span, dtype=meta.dtype, device=self.device).as_strided(
+            shape, strides, offset
+        )
 
 
 class _Recording(compat.TorchDispatchMode):
@@ -161,7 +171,7 @@ class _Recording(compat.TorchDispatchMode):
         self._alive: list[torch.Tensor] = []  # So that no identity is used twice.
 
     def define(self, tensor: torch.Tensor, meta: Meta | None = None) -> Slot:
-        slot = Slot(len(self._alive), meta or meta_of(tensor, self.recorder.symbols))
+        slot = Slot(len(self._alive), meta or self.recorder.meta_of(tensor))
         self._slots[id(tensor)] = slot
         self._alive.append(tensor)
         return slot
@@ -225,7 +235,7 @@ class _Recording(compat.TorchDispatchMode):
         self, op: OpOverload, args: tuple[Any, ...], results: list[Any], is_view: bool
     ) -> None:
         if torch.Tag.inplace_view in op.tags and op is not aten.lift_fresh.default:
-            meta = meta_of(results[0], self.recorder.symbols)
+            meta = self.recorder.meta_of(results[0])
             self._slots[id(results[0])] = slot = Slot(args[0].number, meta)
             self.steps.append(Step(op, args, (slot,), is_view))
         elif all(result is None or isinstance(result, torch.Tensor) for result in results):

@@ -68,7 +68,10 @@ def draw_seed(generator: torch.Generator | None = None) -> int:
 
 
 def allocator(
-    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
+    shape: Sequence[int],
+    strides: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device = compat.CPU,
 ) -> Callable[[], torch.Tensor]:
     """Makes tensors for compiled code to fill."""
 
@@ -77,6 +80,8 @@ def allocator(
         arena.ask_for_huge_pages(tensor.data_ptr(), tensor.untyped_storage().nbytes())
         return tensor
 
+    if device != compat.CPU:
+        return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
     if math.prod(shape) * dtype.itemsize >= arena.ALWAYS_FRESH_BYTES:
         return large
     return functools.partial(compat.empty_strided, shape, strides, dtype)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from rushlight.ir import sizes
 from rushlight.ir.graph import Source, Value
@@ -15,8 +16,18 @@ from rushlight.loops.elements import Elements, guarded, is_lookup_axis
 from rushlight.loops.expressions import Apply, Buffer, Expression, Literal, Load, Substitution
 from rushlight.loops.nests import Axes, Elementwise, HostStep, Nest, Reduction, axes_over, count
 
-_PARTIAL_RESULTS = 32
 _WORTH_SPLITTING = 1 << 16
+
+
+@dataclass(frozen=True)
+class Appetite:
+    """What a target's kernels want of a lowering."""
+
+    arranges: bool = True
+    """Whether a product's operands are worth copying into a layout that suits its kernel."""
+    few_rows: int = 8
+    parts: int = 32
+    """A long reduction with fewer than `few_rows` is first done in this many parts."""
 
 
 def in_memory_order(axes: Axes, offset: Size) -> Axes:
@@ -55,7 +66,8 @@ def converted(expression: Expression, dtype: DType) -> Expression:
 
 
 class NestBuilder:
-    def __init__(self) -> None:
+    def __init__(self, appetite: Appetite) -> None:
+        self.appetite = appetite
         self.steps: list[Nest | HostStep] = []
         self.elements = Elements(self.stored)
         self.placed: dict[Value, Buffer] = {}
@@ -120,7 +132,8 @@ class NestBuilder:
             return self.write(axes, write, element)
         axes, inner = in_memory_order(axes, write.offset), _widest_order(inner, element)
         rows, steps = sizes.hint(count(axes)), sizes.hint(inner[0].extent)
-        if rows < 8 and steps >= _PARTIAL_RESULTS and sizes.hint(count(inner)) >= _WORTH_SPLITTING:
+        few = rows < self.appetite.few_rows and steps >= 32
+        if few and sizes.hint(count(inner)) >= _WORTH_SPLITTING:
             element, inner = self._partial_results(axes, inner, combiner, element)
         self.steps.append(
             Reduction(
@@ -138,8 +151,9 @@ class NestBuilder:
     ) -> tuple[Expression, Axes]:
         """Reduce a few long rows in parts first, so that every thread has some to do."""
         whole, dtype = inner[0], element.dtype
-        length = sizes.ceil_divide(whole.extent, _PARTIAL_RESULTS)
-        part, step = Axis("part", _PARTIAL_RESULTS), Axis("step", length)
+        parts = min(self.appetite.parts, sizes.hint(whole.extent))
+        length = sizes.ceil_divide(whole.extent, parts)
+        part, step = Axis("part", parts), Axis("step", length)
         position = part * length + step
         value = guarded(
             [whole.extent - 1 - position],

@@ -93,7 +93,8 @@ def matmul(nests: NestBuilder, result: Value) -> None:
         )
     )
     tiled = bool(inner) and dtype.is_float
-    columns = _streamed_columns(left, right, inner) if tiled else None
+    arranges = nests.appetite.arranges
+    columns = _streamed_columns(left, right, inner) if tiled and arranges else None
     if not (columns or (tiled and isinstance(m, Axis) and isinstance(n, Axis))):
         return sum_of_products(nests, write, axes, inner, right.element, left.element)
 
@@ -103,14 +104,17 @@ def matmul(nests: NestBuilder, result: Value) -> None:
         contiguous = side.step(*inner) == 1 and isinstance(side.element, Load)
         return contiguous, side.length * (1 if contiguous else -1)
 
-    rows_stay, columns = columns is not None, columns or min(left, right, key=merit)
+    rows_stay, columns = (
+        columns is not None,
+        columns or (min(left, right, key=merit) if arranges else right),
+    )
     rows = left if columns is right else right
     row, factor = rows.own, rows.element
     if not isinstance(row, Axis):
         axes = (*axes, row := Axis("row", 1))
-    elif not merit(rows)[0]:
+    elif arranges and not merit(rows)[0]:
         factor = nests.copy(rows.value, innermost=rows.at.index(k)).at(rows.at)
-    elif not rows_stay:
+    elif arranges and not rows_stay:
         factor = nests.strided(rows.value, rows.at, (row,), inner)
     assert isinstance(columns.own, Axis)
     nests.steps.append(

@@ -175,7 +175,8 @@ def _sliding(nests: NestBuilder, op: p.Convolution, result: Value) -> bool:
 
 
 def convolution(nests: NestBuilder, op: p.Convolution, result: Value) -> None:
-    if _over_pixels(nests, op, result) or _sliding(nests, op, result):
+    arranges = nests.appetite.arranges
+    if arranges and (_over_pixels(nests, op, result) or _sliding(nests, op, result)):
         return None
     x, weight, *_ = result.operands
     batch, features, *space = result.shape
@@ -207,15 +208,17 @@ def convolution(nests: NestBuilder, op: p.Convolution, result: Value) -> None:
         return sum_of_products(nests, write, axes, inner, pixel, factor)
     order = [1, 0, *range(2, result.rank)] if together else None
     write = nests.allocate(result, dense_strides(result.shape, order)).at((image, feature, *place))
-    strided, other = nests.strided(weight, at, (row,), inner), converted(pixel, result.dtype)
+    factor = (
+        nests.strided(weight, at, (row,), inner) if arranges else nests.elements.read(weight, at)
+    )
     nests.steps.append(
         Contraction(
             axes=axes,
             row=row,
             columns=columns,
             inner=inner,
-            left=converted(strided, result.dtype),
-            right=other,
+            left=converted(factor, result.dtype),
+            right=converted(pixel, result.dtype),
             rows_stay=False,
             write=write,
             source=nests.source,

@@ -14,7 +14,7 @@ from rushlight.ir.sizes import Axis, Shape, Size
 from rushlight.ir.types import Array, DType
 from rushlight.loops import contractions, convolutions
 from rushlight.loops.attention import attention, softmax_matmul
-from rushlight.loops.builder import NestBuilder, strides_like
+from rushlight.loops.builder import Appetite, NestBuilder, strides_like
 from rushlight.loops.dependences import Indexed, reads
 from rushlight.loops.elements import interleaved, lookup_axes, stepped
 from rushlight.loops.expressions import Buffer, Literal, Load
@@ -41,8 +41,8 @@ def claims(node: Node) -> bool:
     return not isinstance(node.op, ArgReduce | MeanVar | Softmax | Call)
 
 
-def lower(graph: Graph, layout: Layout) -> LoopProgram:
-    nests, constants = NestBuilder(), dict[Buffer, Array]()
+def lower(graph: Graph, layout: Layout, appetite: Appetite) -> LoopProgram:
+    nests, constants = NestBuilder(appetite), dict[Buffer, Array]()
     inputs = [
         Buffer(f"in{k}", value.dtype, value.shape, strides)
         for k, (value, strides) in enumerate(zip(graph.inputs, layout.input_strides, strict=True))

@@ -6,7 +6,7 @@ The choice looks at the strides of indexed dependences alone.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from rushlight.ir import sizes
@@ -33,20 +33,30 @@ _NEAR, _TURNED, _SCATTERED = 2, 3, 10
 """What reading a vector costs, in contiguous reads: with shuffles, in a tile, by element."""
 
 
+def shape_loops(program: LoopProgram) -> LoopProgram:
+    """Splits and merges axes, so that there are few, and indices need few divisions."""
+    return _each_kernel(program, _shaped)
+
+
 def tile(program: LoopProgram) -> LoopProgram:
-    return replace(
-        program, steps=tuple(_tiled(s) if isinstance(s, Kernel) else s for s in program.steps)
+    """For a target that works in vectors."""
+    return _each_kernel(
+        shape_loops(program), lambda kernel: replace(kernel, tiling=_choose(kernel))
     )
 
 
-def _tiled(kernel: Kernel) -> Kernel:
-    if isinstance(kernel.nests[0], Sorting):
-        return kernel
+def _each_kernel(program: LoopProgram, change: Callable[[Kernel], Kernel]) -> LoopProgram:
+    def changes(step: Kernel) -> bool:
+        return not isinstance(step.nests[0], Sorting)
+
+    steps = (change(x) if isinstance(x, Kernel) and changes(x) else x for x in program.steps)
+    return replace(program, steps=tuple(steps))
+
+
+def _shaped(kernel: Kernel) -> Kernel:
     if kernel.anchor is None:
-        kernel = _merged(_split(kernel))
-    elif isinstance(kernel.anchor, Contraction):
-        kernel = _merged(kernel)
-    return replace(kernel, tiling=_choose(kernel))
+        return _merged(_split(kernel))
+    return _merged(kernel) if isinstance(kernel.anchor, Contraction) else kernel
 
 
 # Splitting and merging

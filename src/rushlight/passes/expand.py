@@ -15,13 +15,13 @@ from rushlight.passes.expansions import arithmetic, composites, doubling, indexe
 from rushlight.passes.rewrite import Replacement, rewrite
 
 
-def expand(graph: Graph, claims: Callable[[Node], bool]) -> Graph:
-    """For a target that has loop nests, and sorts integers."""
+def expand(graph: Graph, claims: Callable[[Node], bool], sorts: bool = True) -> Graph:
+    """For a target that has loop nests, and maybe `sorts` integers."""
 
     def rule(node: Node) -> Replacement:
         if claims(node):
             return None
-        if isinstance(node.op, Sort):
+        if isinstance(node.op, Sort) and sorts:
             return sorting.integer_keys(node.op, node.operands[0])
         return expansion(node, loops=False)
 

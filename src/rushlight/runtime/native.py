@@ -23,12 +23,11 @@ from typing import Any
 import llvmlite.binding as llvm
 import numpy as np
 
-from rushlight.errors import RushlightError
 from rushlight.ir.effects import Check, Extern
 from rushlight.ir.sizes import Shape, Symbol
 from rushlight.ir.types import Array, TensorType
 from rushlight.runtime import arena, threads
-from rushlight.runtime.program import array_at
+from rushlight.runtime.program import array_at, call_extern
 
 ENTRY = "rushlight_run"
 _Word, _Pointer = ctypes.c_int64, ctypes.c_void_p
@@ -138,13 +137,7 @@ def _call_extern(interface: Interface, raised: threading.local, frame: Any, step
             [array_at(frame[x.slot], x.type, x.strides, sizes) for x in side]
             for side in (call.operands, call.results)
         )
-        for target, result in zip(targets, call.op.function(*operands), strict=True):
-            if (result.dtype, result.shape) != (target.dtype, target.shape):
-                raise RushlightError(
-                    f"{call.op.name} returned {result.dtype}{list(result.shape)}, but its fake"
-                    f" implementation promised {target.dtype}{list(target.shape)}"
-                )
-            target[...] = result
+        call_extern(call.op, operands, targets)
     except BaseException as error:  # Nothing may unwind through the native frames.
         raised.error = error
         return 1

@@ -7,7 +7,8 @@ from typing import Protocol
 
 import numpy as np
 
-from rushlight.errors import InputError
+from rushlight.errors import InputError, RushlightError
+from rushlight.ir.effects import Extern
 from rushlight.ir.graph import Node
 from rushlight.ir.sizes import Shape, Size, Symbol, evaluate
 from rushlight.ir.types import Array, TensorType
@@ -30,6 +31,16 @@ def array_at(address: int, type: TensorType, strides: Shape, sizes: Mapping[Symb
     span = sum((size - 1) * step for size, step in zip(shape, steps, strict=True))
     memory = (ctypes.c_byte * (span + type.dtype.bytes)).from_address(address)
     return np.ndarray(shape, type.dtype.numpy, memoryview(memory), strides=steps)
+
+
+def call_extern(op: Extern, operands: Sequence[Array], targets: Sequence[Array]) -> None:
+    for target, result in zip(targets, op.function(*operands), strict=True):
+        if (result.dtype, result.shape) != (target.dtype, target.shape):
+            raise RushlightError(
+                f"{op.name} returned {result.dtype}{list(result.shape)}, but its fake"
+                f" implementation promised {target.dtype}{list(target.shape)}"
+            )
+        target[...] = result
 
 
 def may_overlap_itself(shape: Sequence[int], strides: Sequence[int]) -> bool:

@@ -114,7 +114,7 @@ class Program:
         graph = Graph.of(whole.symbols, whole.inputs, outputs, whole.effects)
         state, weights = ([x.array for x in side] for side in (snapshot.state, snapshot.weights))
         frozen = range(arguments + len(state), len(whole.inputs))
-        compiled = pipeline.compile_frozen(graph, layout, frozen, options.target, Dump())
+        compiled = pipeline.compile_frozen(graph, layout, frozen, options.target_for(), Dump())
         code, addresses = compiled.each_call, [x.ctypes.data for x in weights]
         prepared = compiled.prepare(addresses, torch.get_num_threads())
         unread = np.empty(0)  # So that a weight which has been replaced can be freed.

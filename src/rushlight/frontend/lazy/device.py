@@ -77,7 +77,8 @@ class Device:
         return self._tracer
 
     def configure(self, **options: Any) -> None:
-        self.options = Options.parse(None, vars(self.options) | options)
+        Options.parse(None, options)
+        self.options = replace(self.options, **options)
         self._reported.clear()
 
     def record(self, entry: Entry) -> None:
@@ -164,7 +165,7 @@ class Device:
         if not recording.entries:
             return lambda: None
         self.report([Unsupported(x, e.source) for e in recording.entries for x in e.plan.left])
-        step, values, is_new = self._steps.find(recording, self.tracer, self.options.target)
+        step, values, is_new = self._steps.find(recording, self.tracer, self.options.target_for())
         self.metrics.compilations += is_new
         self.metrics.cache_hits += not is_new
         return functools.partial(step.run, recording, values)

@@ -1,0 +1,187 @@
+"""Writes index arithmetic, loads, stores and expressions, for a tile of points at once."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from rushlight.ir import sizes
+from rushlight.ir.sizes import Axis, Size, Symbol
+from rushlight.ir.types import DType
+from rushlight.loops import expressions as e
+from rushlight.loops.expressions import Buffer, Expression, Load
+from rushlight.targets.triton import arithmetic
+from rushlight.targets.triton.source import Point, Source, Term, combined
+
+_ATOMIC = re.compile(r"\w+")
+
+
+class Evaluator:
+    """One kernel in the making. Its indices have the type `INDEX`, which each launch chooses."""
+
+    def __init__(self) -> None:
+        self.source = Source()
+        self.buffers: dict[Buffer, str] = {}
+        self.symbols: dict[Symbol, str] = {}
+        self.reached: dict[Size, None] = {}
+        """If all of these are small, 32 bits hold every index."""
+
+    def index(self, size: Size, point: Point, type: str = "INDEX") -> Term:
+        """Plain text if it is a constant."""
+        if type == "INDEX":
+            self._note(size)
+        text, parts = "", list[Term]()
+        for atoms, scale in sizes.terms(size):
+            factors = [self._atom(atom, point, type) for atom in atoms]
+            shown = [str(abs(scale))] * (abs(scale) != 1 or not atoms) + [*map(str, factors)]
+            text += (" - " if scale < 0 else " + ") + " * ".join(shown)
+            parts += factors
+        return combined(text[3:] if text[1:2] == "+" else f"-{text[3:]}" if text else "0", *parts)
+
+    def _note(self, size: Size) -> None:
+        for atoms, scale in sizes.terms(size):
+            ends = {s: s.extent for atom in atoms for s in atom.symbols if isinstance(s, Axis)}
+            self.reached[sizes.substitute(sizes.product([scale, *atoms]), ends)] = None
+
+    def typed(self, size: Size, point: Point, type: str = "INDEX") -> Term:
+        """Named, and never a Python integer."""
+        term = self.index(size, point, type)
+        return self.source.let(
+            Term(f"tl.full([], {size}, {type})") if isinstance(size, int) else term
+        )
+
+    def _atom(self, atom: sizes.Atom, point: Point, type: str) -> Term:
+        let = self.source.let
+        if isinstance(atom, Axis):
+            term = point.axes[atom]
+            return term if type == "INDEX" else let(term._replace(text=f"{term}.to({type})"))
+        if isinstance(atom, Symbol):
+            name = self.symbols.setdefault(atom, f"size{len(self.symbols)}")
+            return let(Term(f"tl.cast({name}, {type})"), "n")
+        assert isinstance(atom, sizes.Operation)
+        natural = sizes.known_le(0, atom.left) and sizes.known_le(1, atom.right)
+        left = self.typed(atom.left, point, type)
+        plain = isinstance(atom.right, int) and natural and abs(atom.right) < 2**31
+        right = (self.index if plain else self.typed)(atom.right, point, type)
+        text = {
+            sizes.FloorDiv: "{} // {}" if natural else "floor_div({}, {})",
+            sizes.Mod: "{} % {}" if natural else "floor_mod({}, {})",
+            sizes.Min: "tl.minimum({}, {})",
+            sizes.Max: "tl.maximum({}, {})",
+        }[atom.__class__]
+        return let(combined(text.format(left, right), left, right), "j")
+
+    def _address(self, buffer: Buffer, offset: Term, point: Point) -> Term:
+        """The arguments of an access: its pointers, and their mask if they need one."""
+        name = self.buffers.setdefault(buffer, f"p{len(self.buffers)}")
+        ends = [size - 1 for size in buffer.shape]
+        self.reached[
+            sizes.total(n * step for n, step in zip(ends, buffer.strides, strict=True))
+        ] = None
+        guard = [point.condition] if point.condition else []
+        whole = combined("", offset, *guard)
+        text = name if offset.text == "0" else f"{name} + {_bracketed(offset.text)}"
+        if whole.sides != offset.sides:
+            text += f" + tl.full({point.shape(whole.sides)}, 0, INDEX)"
+        if masks := [*sorted(whole.masks), *map(str, guard)]:
+            text += f", mask={self.source.let(Term(' & '.join(masks)), 'mask')}"
+        return Term(text, whole.sides)
+
+    def load(self, buffer: Buffer, offset: Term, point: Point) -> Term:
+        at = self._address(buffer, offset, point)
+        text = f"tl.load({at}{', other=0' * ('mask=' in at.text)})"
+        return at._replace(text=arithmetic.from_memory(text, buffer.dtype))
+
+    def store(self, target: Load, value: Term, point: Point, function: str = "store") -> None:
+        at = self._address(target.buffer, self.index(target.offset, point), point)
+        order = ', sem="relaxed"' * (function != "store")
+        pointers, comma, mask = at.text.partition(", mask=")
+        stored = arithmetic.to_memory(value.text, target.dtype)
+        self.source.line(f"tl.{function}({pointers}, {stored}{comma}{mask}{order})")
+
+    def __call__(self, node: Expression, point: Point) -> Term:
+        if node not in point.known:
+            term = self._evaluate(node, point)
+            name = self.source.flag if node.dtype is DType.bool else self.source.let
+            point.known[node] = name(Term(term.text, term.sides))
+        return point.known[node]
+
+    def _evaluate(self, node: Expression, point: Point) -> Term:
+        match node:
+            case e.Literal(dtype, value):
+                return Term(arithmetic.full([], value, dtype))
+            case e.Index(size=size):
+                return self.typed(size, point, "tl.int64")
+            case Load(_, buffer, _, offset):
+                return self.load(buffer, self.index(offset, point), point)
+            case e.Apply(dtype, function, arguments):
+                operands, source = [self(x, point) for x in arguments], arguments[0].dtype
+                names = [x.text for x in operands]
+                if function == "select":
+                    return combined(f"tl.where({', '.join(names)})", *operands)
+                if function in ("convert", "bitcast"):
+                    return combined(getattr(arithmetic, function)(*names, source, dtype), *operands)
+                return combined(arithmetic.apply(function, source, *names), *operands)
+            case e.Guard(_, margins, inside, outside):
+                tests = [self.typed(margin, point) for margin in margins]
+                tests = [self.source.flag(x._replace(text=f"{x} >= 0")) for x in tests]
+                holds = self.source.let(combined(" & ".join(map(str, tests)), *tests), "inside")
+                first = self(inside, self.where(point, holds))
+                if isinstance(outside, e.Literal):
+                    second = self(outside, point)
+                else:
+                    second = self(
+                        outside,
+                        self.where(point, self.source.flag(combined(f"{holds} == 0", holds))),
+                    )
+                return combined(f"tl.where({holds}, {first}, {second})", holds, first, second)
+            case e.Lookup(_, axis, position, body):
+                return self(body, self.looked_up(point, [(axis, position)]))
+            case e.Search():
+                return self._search(node, point)
+        raise AssertionError(node)
+
+    def where(self, point: Point, holds: Term) -> Point:
+        if (outer := point.condition) is not None:
+            holds = self.source.let(combined(f"{outer} & {holds}", outer, holds), "inside")
+        return replace(point.moved({}), condition=holds)
+
+    def looked_up(self, point: Point, positions: Sequence[tuple[Axis, Expression]]) -> Point:
+        """The point with some axes bound to positions from data, clamped to their extents."""
+        bound = {}
+        for axis, position in positions:
+            at, last = self(position, point), self.index(axis.extent - 1, point)
+            text = f"tl.maximum(tl.minimum({at}, {last}), 0).to(INDEX)"
+            bound[axis] = self.source.let(combined(text, at), "j")
+        # What is known may have been worked out for another position.
+        known: dict[Expression, Term] = {
+            x: term for x, term in point.known.items() if isinstance(x, e.Score)
+        }
+        return replace(point.moved(bound), known=known)
+
+    def _search(self, node: e.Search, point: Point) -> Term:
+        """Bisects, probing the elements that eager probes."""
+        source, buffer = self.source, node.buffer
+        needle, row = self(node.needle, point), self.typed(node.row, point)
+        count, step = (self.typed(x, point) for x in (buffer.shape[-1], buffer.strides[-1]))
+        sides = combined("", needle, row, *filter(None, [point.condition])).sides
+        low = source.variable("low", f"tl.full({point.shape(sides)}, 0, INDEX)")
+        high, left = (
+            source.variable("high", f"{low} + {count}"),
+            source.variable("left", str(count)),
+        )
+        with source.block(f"while {left} > 0"):
+            middle = Term(source.variable("middle", f"({low} + {high}) >> 1"), sides)
+            offset = combined(f"{row} + tl.minimum({middle}, {count} - 1) * {step}", row, middle)
+            probe = source.variable("probe", self.load(buffer, offset, point).text)
+            test = arithmetic.apply("lt" if node.right else "le", buffer.dtype, needle.text, probe)
+            before = source.variable("before", f"({test}) | ({low} == {high})")
+            source.line(f"{low} = tl.where({before}, {low}, {middle} + 1)")
+            source.line(f"{high} = tl.where({before}, {middle}, {high})")
+            source.line(f"{left} = {left} >> 1")
+        return Term(f"{low}.to({arithmetic.register_type(DType.i64)})", sides)
+
+
+def _bracketed(text: str) -> str:
+    return text if _ATOMIC.fullmatch(text) else f"({text})"

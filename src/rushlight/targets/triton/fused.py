@@ -1,0 +1,223 @@
+"""Kernels made of elementwise nests, reductions, scans and scattered writes.
+
+A nest that reads what an earlier one of its kernel writes gets that one's expression instead. So a
+kernel is some reductions and then some stores, and no thread waits for another's memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from rushlight.ir import sizes
+from rushlight.ir.primitives import Combiner, identity
+from rushlight.ir.sizes import Shape
+from rushlight.ir.types import DType
+from rushlight.loops.expressions import Buffer, Expression, Load, Score, Substitution, walk
+from rushlight.loops.nests import Elementwise, Kernel, Nest, Reduction, RunningTotal, ScatteredWrite
+from rushlight.targets.triton import arithmetic, grid
+from rushlight.targets.triton.evaluator import Evaluator
+from rushlight.targets.triton.source import Point, Term, combined
+from rushlight.targets.triton.tiling import Side, choose_tile
+
+_ATOMICS = {"add": "ifu", "min": "iu", "max": "iu"}
+
+
+class Forwarding(Substitution):
+    """A reduction's or an anchor's result is a `Score`, whose value the point is told."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__({})
+        self._written: dict[Buffer, Expression] = {}
+        self.results: dict[Nest, Expression] = {}
+        self.operands: dict[Nest, Expression] = {}
+        for nest in kernel.nests:
+            if isinstance(nest, Elementwise | Reduction):
+                self.operands[nest] = self(nest.value)
+            self.results[nest] = (
+                self.operands[nest] if isinstance(nest, Elementwise) else Score(nest.write.dtype)
+            )
+            self._written[nest.write.buffer] = self.results[nest]
+            if isinstance(nest, Elementwise) and nest.overwrites:
+                self._done.clear()
+
+    def _rebuilt(self, node: Expression) -> Expression:
+        if isinstance(node, Load):
+            return self._written.get(node.buffer, node)
+        return super()._rebuilt(node)
+
+
+def store_all(
+    evaluate: Evaluator, kernel: Kernel, forwarding: Forwarding, nests: Sequence[Nest], point: Point
+) -> None:
+    stored = [nest for nest in nests if nest.write.buffer not in kernel.local]
+    values = [evaluate(forwarding.results[nest], point) for nest in stored]
+    if any(isinstance(nest, Elementwise) and nest.overwrites for nest in stored):
+        evaluate.source.line("tl.debug_barrier()")  # Several threads may read one old element.
+    for nest, value in zip(stored, values, strict=True):
+        evaluate.store(nest.write, value, point)
+
+
+def fused_kernel(evaluate: Evaluator, kernel: Kernel) -> tuple[list[Side], Shape]:
+    first = kernel.nests[0]
+    in_order = isinstance(first, ScatteredWrite) and _writer(first) is None
+    sides = choose_tile(kernel, kernel.rows if in_order else kernel.rows + kernel.columns)
+    if isinstance(first, RunningTotal) and len(kernel.columns) > 1:
+        sides = [*(x for x in sides if x.axes[0] in kernel.rows), Side(kernel.columns, 16)]
+    shared = kernel.rows + kernel.columns * (isinstance(first, ScatteredWrite) and not in_order)
+    start, columns = Point(tuple(x.length for x in sides)), grid.placed(sides, kernel.columns)
+    with grid.programs(evaluate, start, grid.placed(sides, shared)) as (row, programs):
+        if isinstance(first, ScatteredWrite):
+            with grid.loops(evaluate, row, columns * in_order) as point:
+                _scatter(evaluate, first, point)
+        elif isinstance(first, RunningTotal):
+            _scan(evaluate, first, row, *columns)
+        else:
+            _rows(evaluate, kernel, row, columns)
+    return sides, programs
+
+
+def _rows(
+    evaluate: Evaluator, kernel: Kernel, row: Point, columns: list[tuple[Side, int | None]]
+) -> None:
+    forwarding = Forwarding(kernel)
+    waiting = [nest for nest in kernel.nests if isinstance(nest, Reduction)]
+    along = frozenset(place for _, place in columns if place is not None)
+    kept = frozenset(range(len(row.tile))) - along
+    looped = any(place is None or side.blocks != 1 for side, place in columns)
+    while waiting:
+        unknown = {forwarding.results[nest] for nest in waiting}
+        ready = [x for x in waiting if unknown.isdisjoint(walk([forwarding.operands[x]]))]
+        totals = {x: _Total(evaluate, x.combiner, x.value.dtype, row, looped) for x in ready}
+        with grid.loops(evaluate, row, columns) as point:
+            for nest, total in totals.items():
+                value = evaluate(forwarding.operands[nest], point)
+                total.add(value, grid.bounds_mask(point, kernel.columns))
+        for nest, total in totals.items():
+            row.known[forwarding.results[nest]] = total.result(along, kept)
+        waiting = [nest for nest in waiting if nest not in ready]
+    spanning = [x for x in kernel.computations if x not in _per_row(kernel)]
+    if any(nest.write.buffer not in kernel.local for nest in spanning):
+        # A row's own results may read what the last pass overwrites.
+        for each in _per_row(kernel):
+            evaluate(forwarding.results[each], row)
+        with grid.loops(evaluate, row, columns) as point:
+            store_all(evaluate, kernel, forwarding, spanning, point)
+    store_all(evaluate, kernel, forwarding, _per_row(kernel), row)
+
+
+def _per_row(kernel: Kernel) -> list[Nest]:
+    return [
+        x for x in kernel.computations if isinstance(x, Reduction) or not kernel.spans_columns(x)
+    ]
+
+
+class _Total:
+    """Each point of the tile has a total of its own, until the loops end."""
+
+    def __init__(
+        self, evaluate: Evaluator, combiner: Combiner, dtype: DType, point: Point, looped: bool
+    ) -> None:
+        self._source, self._combiner, self._dtype = evaluate.source, combiner, dtype
+        self._start = arithmetic.full(list(point.tile), identity(combiner, dtype), dtype)
+        self._name = self._source.variable("total", self._start) if looped else None
+        self._tile = list(point.tile)
+
+    def add(self, value: Term, mask: str | None) -> None:
+        if self._name is None:
+            whole = f"tl.broadcast_to({value}, {self._tile})" if self._tile else value.text
+            text = f"tl.where({mask}, {value}, {self._start})" if mask else whole
+            self._name = self._source.variable("total", text)
+            return
+        text = arithmetic.apply(self._combiner, self._dtype.compute, self._name, value.text)
+        text = f"tl.where({mask}, {text}, {self._name})" if mask else text
+        self._source.line(f"{self._name} = {text}")
+
+    def result(self, along: frozenset[int], kept: frozenset[int]) -> Term:
+        text, dtype = str(self._name), self._dtype
+        for axis in (
+            [f"{k}, keep_dims=True" for k in sorted(along)] if kept else ["None"] * bool(along)
+        ):
+            text = self._source.variable("v", _reduced(self._combiner, dtype, text, axis))
+        name = self._source.flag if dtype is DType.bool else self._source.let
+        return name(Term(arithmetic.convert(text, dtype.compute, dtype), kept))
+
+
+def _reduced(combiner: Combiner, dtype: DType, x: str, axis: str) -> str:
+    type = arithmetic.register_type(dtype)
+    if dtype is DType.bool:
+        return f"tl.{'min' if combiner == 'and' else 'max'}({x}.to(tl.int32), {axis}) != 0"
+    if combiner == "mul":
+        first, _, rest = axis.partition(",")
+        return f"tl.reduce({x}, {first}, combine_mul{',' * bool(rest)}{rest})"
+    text = f"tl.{'sum' if combiner == 'add' else combiner}({x}, {axis}).to({type})"
+    if dtype.is_float and combiner != "add":  # Triton's own would drop a NaN.
+        return f'tl.where(tl.max(({x} != {x}).to(tl.int32), {axis}) != 0, float("nan"), {text})'
+    return text
+
+
+def _scan(
+    evaluate: Evaluator, nest: RunningTotal, row: Point, column: tuple[Side, int | None]
+) -> None:
+    """Block by block. Sums and products of floats are carried in f64, as eager's are."""
+    source, (side, place), dtype = evaluate.source, column, nest.value.dtype
+    combiner = {"and": "min", "or": "max"}.get(nest.combiner, nest.combiner)
+    wide = DType.f64 if dtype.is_float and combiner in ("add", "mul") else dtype.compute
+    wide = DType.i32 if dtype is DType.bool else wide
+    everywhere = frozenset(range(len(row.tile)))
+    start = wide.round(identity(nest.combiner, dtype))
+    carry = source.variable("carry", arithmetic.full(row.shape(everywhere - {place}), start, wide))
+    with grid.loops(evaluate, row, [column]) as point:
+        value = arithmetic.convert(evaluate(nest.value, point).text, dtype, wide)
+        value = source.variable(
+            "v", f"tl.broadcast_to({value}, {list(row.tile)})" if row.tile else value
+        )
+        if place is not None:
+            text = {"add": "tl.cumsum({}, {})", "mul": "tl.cumprod({}, {})"}.get(
+                combiner, f"tl.associative_scan({{}}, {{}}, combine_{combiner})"
+            )
+            value = source.variable(
+                "v", f"{text.format(value, place)}.to({arithmetic.register_type(wide)})"
+            )
+        totals = source.variable("totals", arithmetic.apply(combiner, wide, carry, value))
+        result = source.let(Term(arithmetic.convert(totals, wide, dtype), everywhere))
+        evaluate.store(nest.write, result, point)
+        if place is None:
+            source.line(f"{carry} = {totals}")
+        elif side.blocks != 1:
+            is_last = f"{grid.counting(point, place)} == {side.length - 1}"
+            axis = f"{place}, keep_dims=True" if len(row.tile) > 1 else "None"
+            last = f"tl.sum(tl.where({is_last}, {totals}, 0), {axis})"
+            source.line(f"{carry} = {last}.to({arithmetic.register_type(wide)})")
+
+
+def _writer(nest: ScatteredWrite) -> str | None:
+    """The function by which all the updates can be made at once, if there is one."""
+    dtype = nest.write.dtype
+    if nest.combiner is None:
+        return "store"
+    has_atomic = dtype.bytes >= 4 and dtype.kind in _ATOMICS.get(nest.combiner, "")
+    return f"atomic_{nest.combiner}" if has_atomic else None
+
+
+def _scatter(evaluate: Evaluator, nest: ScatteredWrite, point: Point) -> None:
+    source, value = evaluate.source, evaluate(nest.value, point)
+    # A position from data knows nothing of the tile's edges, nor of whether there is any room.
+    tests = [f"({x})" for x in [grid.bounds_mask(point, nest.axes + nest.inner)] if x]
+    room = sizes.product(axis.extent for axis, _ in nest.positions)
+    tests += (
+        []
+        if sizes.known_le(1, room)
+        else [source.flag(Term(f"{evaluate.typed(room, point)} > 0")).text]
+    )
+    tests += [arithmetic.full(list(point.tile), True, DType.bool)]
+    holds = source.let(Term(" & ".join(tests), frozenset(range(len(point.tile)))), "inside")
+    at = replace(evaluate.looked_up(point, nest.positions), condition=holds)
+    if function := _writer(nest):
+        return evaluate.store(nest.write, value, at, function)
+    assert nest.combiner is not None
+    old = evaluate(nest.write, at)
+    new = arithmetic.apply(nest.combiner, nest.write.dtype, old.text, value.text)
+    source.line("tl.debug_barrier()")
+    evaluate.store(nest.write, source.let(combined(new, old, value)), at)
+    source.line("tl.debug_barrier()")

@@ -1,0 +1,95 @@
+"""Writes a loop program as one Python module of Triton kernels, and says how to launch them."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from dataclasses import dataclass
+
+from rushlight.ir.composites import Sort
+from rushlight.ir.graph import Node
+from rushlight.ir.sizes import Shape, Size, Symbol
+from rushlight.loops import lower
+from rushlight.loops.builder import Appetite
+from rushlight.loops.expressions import Buffer
+from rushlight.loops.nests import AttentionNest, Contraction, HostStep, Kernel, LoopProgram
+from rushlight.targets.triton.evaluator import Evaluator
+from rushlight.targets.triton.fused import fused_kernel
+from rushlight.targets.triton.products import attention_kernel, contraction_kernel
+
+APPETITE = Appetite(arranges=False, few_rows=64, parts=256)
+_LIBRARY = re.compile(
+    r"\b(libdevice|m(?:ax|in)imum(?<!\.m..imum)|(?:integer|combine|round_to|floor)_\w+|\w+_bf16\w*)\b"
+)
+
+
+def claims(node: Node) -> bool:
+    return lower.claims(node) and not isinstance(node.op, Sort)
+
+
+@dataclass(frozen=True)
+class Launch:
+    """`name[grid](*buffers, *symbols, INDEX)`."""
+
+    name: str
+    grid: Shape
+    tile: tuple[int, ...]
+    buffers: tuple[Buffer, ...]
+    symbols: tuple[Symbol, ...]
+    reached: tuple[Size, ...]
+    """If all of these are small, 32 bits hold every index."""
+
+    @property
+    def warps(self) -> int:
+        return min(max(math.prod(self.tile) // 256, 1), 8 if math.prod(self.tile) > 4096 else 4)
+
+
+@dataclass(frozen=True)
+class Module:
+    text: str
+    steps: tuple[Launch | HostStep, ...]
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def generate(program: LoopProgram) -> Module:
+    """Kernels that differ only in their buffers share one function."""
+    functions: dict[str, str] = {}
+    steps = [x if isinstance(x, HostStep) else _launch(x, functions) for x in program.steps]
+    kernels = "".join(f"\n\n@triton.jit\ndef {name}{text}\n" for text, name in functions.items())
+    imports = ["import triton", "import triton.language as tl"]
+    if used := sorted(set(_LIBRARY.findall(kernels))):
+        imports += ["", f"from rushlight.targets.triton.library import {', '.join(used)}"]
+    listing = "".join(map(_comment, steps, program.steps))
+    return Module(
+        "\n".join(imports) + f"\n{kernels}\n\n# The steps, in order:\n{listing}", tuple(steps)
+    )
+
+
+def _comment(step: Launch | HostStep, origin: Kernel | HostStep) -> str:
+    source = origin.source if isinstance(origin, HostStep) else origin.nests[0].source
+    where = f" at {json.dumps(source.file)}:{source.line}" if source else ""
+    if isinstance(step, HostStep):
+        return f"# on the host: {type(step.op).__name__}{where}\n"
+    arguments = ", ".join([*(x.name for x in step.buffers), *map(str, step.symbols)])
+    return f"# {step.name}{list(step.grid)}({arguments}), in tiles of {list(step.tile)}{where}\n"
+
+
+def _launch(kernel: Kernel, functions: dict[str, str]) -> Launch:
+    evaluate = Evaluator()
+    match kernel.nests[0]:
+        case Contraction() as nest:
+            sides, grid = contraction_kernel(evaluate, kernel, nest)
+        case AttentionNest() as nest:
+            sides, grid = attention_kernel(evaluate, kernel, nest)
+        case _:
+            sides, grid = fused_kernel(evaluate, kernel)
+    pointers = (f"{name},  # {buffer.dtype}" for buffer, name in evaluate.buffers.items())
+    parameters = [*pointers, *(f"{x}," for x in evaluate.symbols.values()), "INDEX: tl.constexpr,"]
+    text = "\n".join(["(", *(f"    {x}" for x in parameters), "):", *evaluate.source.lines])
+    kind = re.sub("(?<=.)(?=[A-Z])", "_", type(kernel.nests[0]).__name__.removesuffix("Nest"))
+    name = functions.setdefault(text, f"{kind.lower()}_{len(functions)}")
+    operands = tuple(evaluate.buffers), tuple(evaluate.symbols), tuple(evaluate.reached)
+    return Launch(name, grid, tuple(side.length for side in sides), *operands)

@@ -1,0 +1,138 @@
+"""The functions that generated kernels call. Importing this imports Triton."""
+
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import triton
+import triton.language as tl
+
+from rushlight.ir.pointwise import FUNCTIONS
+
+INTERPRETED = not isinstance(tl.sum, triton.JITFunction)
+"""Triton decides this as it is imported, by `TRITON_INTERPRET`."""
+
+
+def _from_numpy(name: str) -> Any:
+    def function(*operands: Any) -> Any:
+        from triton.runtime.interpreter import TensorHandle
+
+        operands = tl.broadcast(*operands) if len(operands) > 1 else operands
+        arrays, like = [x.handle.data for x in operands], operands[0]
+        result = np.asarray(FUNCTIONS[name].reference(*arrays), arrays[0].dtype)
+        return tl.tensor(TensorHandle(result, like.dtype), like.type)
+
+    return function
+
+
+if INTERPRETED:  # It has no libdevice, and calls a plain function much faster than one of its own.
+    _NAMES = {"round": "rint", "rem": "fmod"}
+    libdevice: Any = SimpleNamespace(**{_NAMES.get(x, x): _from_numpy(x) for x in FUNCTIONS})
+    inlined: Any = lambda function: function  # noqa: E731
+else:
+    from triton.language.extra import libdevice  # type: ignore[no-redef]  # noqa: F401
+
+    inlined = triton.jit
+_HAS_BF16 = tl.constexpr(not INTERPRETED)
+
+
+@inlined
+def from_bf16(bits):
+    return (bits.to(tl.int32) << 16).to(tl.float32, bitcast=True)
+
+
+@inlined
+def to_bf16(x):
+    return (x.to(tl.int32, bitcast=True) >> 16).to(tl.int16)
+
+
+@inlined
+def round_to_bf16(x):
+    bits = x.to(tl.int32, bitcast=True)
+    nearest = (bits + ((bits >> 16) & 1) + 0x7FFF) & -0x10000
+    return tl.where(x != x, 0x7FC00000, nearest).to(tl.float32, bitcast=True)
+
+
+@inlined
+def round_to_f16(x):
+    return x.to(tl.float16).to(tl.float32)
+
+
+@inlined
+def for_bf16_dot(x):
+    """Exact, since `x` has been rounded already."""
+    if _HAS_BF16:
+        x = x.to(tl.bfloat16)
+    return x
+
+
+@inlined
+def maximum(a, b):
+    """Unlike Triton's own, it keeps a NaN."""
+    a, b = tl.broadcast(a, b)
+    return tl.where((a > b) | (a != a), a, b)
+
+
+@inlined
+def minimum(a, b):
+    a, b = tl.broadcast(a, b)
+    return tl.where((a < b) | (a != a), a, b)
+
+
+@triton.jit
+def combine_max(a, b):
+    return maximum(a, b)
+
+
+@triton.jit
+def combine_min(a, b):
+    return minimum(a, b)
+
+
+@triton.jit
+def combine_mul(a, b):
+    return a * b
+
+
+@inlined
+def _divisor(b):
+    """Hardware may trap on a zero, and on the least integer divided by -1."""
+    flips = (b < 0) & (b + 1 == 0)
+    return tl.where((b == 0) | flips, 1, b).to(b.dtype), flips
+
+
+@inlined
+def integer_div(a, b):
+    divisor, flips = _divisor(b)
+    return tl.where(flips, -a, a // divisor)
+
+
+@inlined
+def integer_rem(a, b):
+    divisor, _ = _divisor(b)
+    return a % divisor
+
+
+@inlined
+def integer_shift_left(a, count):
+    within = (count >= 0) & (count < a.dtype.primitive_bitwidth)
+    return tl.where(within, a << tl.where(within, count, 0).to(a.dtype), 0).to(a.dtype)
+
+
+@inlined
+def integer_shift_right(a, count):
+    within = (count >= 0) & (count < a.dtype.primitive_bitwidth)
+    shifted = a >> tl.where(within, count, a.dtype.primitive_bitwidth - 1).to(a.dtype)
+    return tl.where(within, shifted, shifted >> 1)
+
+
+@inlined
+def floor_mod(a, b):
+    """Python's, where Triton has C's."""
+    rest = integer_rem(a, b)
+    return tl.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
+
+
+@inlined
+def floor_div(a, b):
+    return integer_div(a - floor_mod(a, b), b)

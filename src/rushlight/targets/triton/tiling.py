@@ -1,0 +1,86 @@
+"""Chooses the axes that a kernel's tile spans, and how far.
+
+The choice looks at the strides of indexed dependences alone: each operand's fastest axis gets a
+side of the tile, so that all of them are read in runs, and no index needs a division.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from typing import NamedTuple
+
+from rushlight.ir import sizes
+from rushlight.ir.sizes import Axis, Size
+from rushlight.loops.dependences import Indexed, dependences, written_by
+from rushlight.loops.nests import Axes, Kernel, count
+
+MOST_SIDES = 3
+_POINTS, _LONGEST_ROW, _RUN = 1024, 4096, 32
+
+
+class Side(NamedTuple):
+    """Some axes, taken as one, and how many of their points a tile spans."""
+
+    axes: Axes
+    length: int
+
+    @property
+    def extent(self) -> Size:
+        return count(self.axes)
+
+    @property
+    def blocks(self) -> Size:
+        most = sizes.bounds(self.extent)[1]
+        return 1 if most <= self.length else sizes.ceil_divide(self.extent, self.length)
+
+
+def power_of_two(size: Size) -> int:
+    """The least that holds a size, as a rule."""
+    return 1 << max(sizes.hint(size) - 1, 0).bit_length()
+
+
+def _distance(access: Indexed, axis: Axis) -> float:
+    """How far a step along an axis moves an access; infinite if it does not, or jumps."""
+    step = sizes.stride(access.offset, axis)
+    if step is None:  # As in `i // 2`.
+        origin = {s: 0 for s in sizes.symbols(access.offset) if isinstance(s, Axis)}
+        first, second = (sizes.substitute(access.offset, origin | {axis: k}) for k in (0, 4))
+        return max(abs(sizes.hint(second - first)) / 4, 1)
+    return math.inf if axis in access.jumps or step == 0 else abs(sizes.hint(step))
+
+
+def choose_tile(kernel: Kernel, axes: Axes) -> list[Side]:
+    """The sides, in the order of `axes`."""
+    axes, written = tuple(axis for axis in axes if axis.extent != 1), set(kernel.written)
+    accesses = [
+        x for x in dependences(kernel) if isinstance(x, Indexed) and x.buffer not in written
+    ]
+    accesses[:0] = [written_by(n) for n in kernel.nests if n.write.buffer not in kernel.local]
+    demand: Counter[Axis] = Counter()
+    for access in accesses:
+        moving = [axis for axis in axes if _distance(access, axis) < math.inf]
+        if moving:
+            demand[min(moving, key=lambda axis: _distance(access, axis))] += sizes.hint(
+                count(moving)
+            )
+    chosen = [axis for axis, _ in demand.most_common(MOST_SIDES)]
+    lengths = {
+        axis: min(power_of_two(axis.extent), _RUN if len(chosen) < 3 else 16) for axis in chosen
+    }
+
+    # A row that fits in one tile is read once, however many passes it takes.
+    columns = [axis for axis in axes if axis in kernel.columns]
+    fits = isinstance(row := count(columns), int) and 1 < row <= _LONGEST_ROW
+    if fits and len({*chosen, *columns}) <= MOST_SIDES and not set(chosen[:1]) - set(columns):
+        lengths |= {axis: power_of_two(axis.extent) for axis in columns}
+        for axis in (axis for axis in chosen if axis not in columns):
+            lengths[axis] = max(min(lengths[axis], _LONGEST_ROW // power_of_two(row)), 1)
+    others = sorted(
+        (x for x in reversed(axes) if x not in lengths), key=lambda x: sizes.hint(x.extent) < 8
+    )
+    for axis in (*lengths, *others):
+        room = _POINTS // math.prod(n for other, n in lengths.items() if other is not axis)
+        if room > lengths.get(axis, 1) and (axis in lengths or len(lengths) < MOST_SIDES):
+            lengths[axis] = min(room, max(power_of_two(axis.extent), 2))
+    return [Side((axis,), lengths[axis]) for axis in axes if lengths.get(axis, 1) > 1]
