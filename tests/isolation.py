@@ -66,3 +66,4 @@ def isolated(function, jobs, workers, timeout, jobs_per_worker=40):
     finally:
         for worker in idle + busy:
             worker.stop()
+        gc.unfreeze()

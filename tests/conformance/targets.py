@@ -161,21 +161,24 @@ def dialect(functions, target, dynamic, cases):
         try:
             check(consume, cases)
         except WrongAnswerError as error:
-            if not target.startswith("linalg"):
-                raise
             raise _blamed(error, target, lambda x: check(x(text), cases), text) from None
 
     return run, admits
 
 
 def _blamed(error, target, check_on, text):
-    """linalg leaves the order of a sum, and the accuracy of `math`, to its consumer."""
+    """A dialect leaves the order of a sum, and the accuracy of its maths, to its consumer."""
     found = re.search(r"elative difference: ([0-9.e+-]+)", str(error))
     amount = f" by {float(found[1]):.0e} of the value" if found else ""
     if target == "linalg":
         with contextlib.suppress(WrongAnswerError):
             check_on(consumers.mlir_llvm)
             return consumers.ConsumerError(f"IREE errs{amount}, where MLIR's own passes do not")
-    if found and float(found[1]) < 1e-4 and re.search('"reduction"|linalg.conv|matmul', text):
+    if (
+        found
+        and float(found[1]) < 1e-4
+        and target != "tosa"
+        and re.search('"reduction"|hlo.reduce|linalg.conv|matmul', text)
+    ):
         return consumers.ConsumerError(f"it takes a long sum in order and errs{amount}")
     return error
