@@ -4,17 +4,30 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from rushlight import files  # noqa: F401  It notes the time.
-from rushlight.errors import InputError, RushlightError, UnsupportedError
+from rushlight.errors import FormatError, InputError, RushlightError, UnsupportedError
 from rushlight.garbage import uncollected
 
 if TYPE_CHECKING:
     from rushlight.frontend.export.program import export
     from rushlight.frontend.export.torch_mlir import export_and_import
+    from rushlight.loading import load
 
-__all__ = ["InputError", "RushlightError", "UnsupportedError", "export", "export_and_import"]
+__all__ = [
+    "FormatError",
+    "InputError",
+    "RushlightError",
+    "UnsupportedError",
+    "export",
+    "export_and_import",
+    "load",
+]
 
-_HOMES = {"export": "frontend.export.program", "export_and_import": "frontend.export.torch_mlir"}
-"""These are imported on first use, since they import PyTorch."""
+_HOMES = {
+    "export": "frontend.export.program",
+    "export_and_import": "frontend.export.torch_mlir",
+    "load": "loading",
+}
+"""These are imported on first use, since they import PyTorch or LLVM."""
 
 
 def __getattr__(name: str) -> Any:

@@ -13,6 +13,10 @@ class InputError(RushlightError):
     """An argument or option is not one that the compiler, or the compiled code, accepts."""
 
 
+class FormatError(RushlightError):
+    """A saved executable, or a Graph's text, is not one that can be read."""
+
+
 class InternalError(RushlightError):
     """A bug in Rushlight: one of its stages made something that is not legal."""
 

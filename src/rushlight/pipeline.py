@@ -4,6 +4,8 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from rushlight.dump import Dump
 from rushlight.ir.control import Call
 from rushlight.ir.graph import Graph, Layout
@@ -24,6 +26,7 @@ from rushlight.passes.simplify import simplify
 from rushlight.passes.split import is_barrier
 from rushlight.runtime import cache, objects
 from rushlight.runtime.arena import aligned
+from rushlight.runtime.executable import Blueprint
 from rushlight.runtime.native import Interface, NativeProgram
 from rushlight.runtime.program import Runnable
 from rushlight.staging import compile_in_stages
@@ -92,8 +95,8 @@ class FrozenCode:
     """Code that takes some prepared values after its inputs, and the code that prepares them."""
 
     each_call: Runnable
-    read: frozenset[int]
-    """The positions of the inputs that it still reads."""
+    graph: Graph
+    layout: Layout
     _once: Runnable
     _types: tuple[TensorType, ...]
 
@@ -113,10 +116,23 @@ def compile_frozen(
     dense = tuple(dense_strides(type.shape) for type in types)
     once = Layout(tuple(layout.input_strides[k] for k in frozen), dense)
     each_call = replace(layout, input_strides=layout.input_strides + dense)
-    read = {*parts.each_call.outputs, *(x for node in parts.each_call.nodes for x in node.operands)}
     return FrozenCode(
         compile_graph(parts.each_call, each_call, target, dump),
-        frozenset(k for k, value in enumerate(graph.inputs) if value in read),
+        parts.each_call,
+        each_call,
         compile_graph(parts.once, once, target, Dump(wanted=False)),
         types,
     )
+
+
+def build(
+    graph: Graph, layout: Layout, weights: Sequence[Array], target: str, threads: int, dump: Dump
+) -> Blueprint:
+    """For a graph whose last inputs are these weights, which never change."""
+    frozen = range(len(graph.inputs) - len(weights), len(graph.inputs))
+    code = compile_frozen(graph, layout, frozen, target, dump)
+    prepared, graph = code.prepare([x.ctypes.data for x in weights], threads), code.graph
+    read = {*graph.outputs, *(x for node in graph.nodes for x in node.operands)}
+    unread = np.empty(0)  # So that a weight which has been replaced can be freed.
+    kept = [x if graph.inputs[k] in read else unread for k, x in zip(frozen, weights, strict=True)]
+    return Blueprint(code.each_call, graph, code.layout, kept + prepared, objects.maker(host()))

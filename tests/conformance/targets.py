@@ -18,6 +18,7 @@ import rushlight.lazy
 from conformance import gradients
 from conformance.compare import WrongAnswerError, copies
 from rushlight.frontend.backend import backend
+from rushlight.ir.parse import parse_graph
 
 NATIVE = ("cpu", "reference", "triton", "lazy", "cpu-gradients", "lazy-gradients")
 DIALECTS = ("linalg", "linalg-llvm", "stablehlo", "tosa")
@@ -136,6 +137,8 @@ def dialect(functions, target, dynamic, cases):
     except Exception as error:
         raise UntraceableError(str(error)) from None
     program = rushlight.export(exported)
+    if not program._snapshot.externs:
+        assert str(parse_graph(str(program))) == str(program), "its text does not round-trip"
     text = program.to_mlir(target.removesuffix("-llvm"))
     consume, snapshot = consumers.consumer(text, target), program._snapshot
     further = [torch.tensor(x.array) for x in snapshot.state]

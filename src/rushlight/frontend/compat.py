@@ -377,12 +377,20 @@ def dim_names(shape_env: Any) -> dict[Any, str]:
 
 @contextlib.contextmanager
 def learning_guards(shape_env: Any) -> Iterator[None]:
-    """A finished export has frozen its sizes, and would quietly drop any further guard."""
+    """A finished export has frozen its sizes, and would quietly drop any further guard.
+
+    Choosing a library for a convolution would add needless ones, such as `batch < 16`.
+    """
     frozen = shape_env is not None and shape_env.frozen
     try:
         if frozen:
             shape_env.frozen = False
-        yield
+        libraries = (
+            torch.backends.mkldnn.flags(False, None, None, None),
+            torch.backends.nnpack.flags(False),
+        )
+        with libraries[0], libraries[1]:
+            yield
     finally:
         if frozen:
             shape_env.frozen = True

@@ -8,6 +8,8 @@ import textwrap
 from rushlight.ir.graph import Graph, Node, Value
 from rushlight.ir.pointwise import Map, widened
 from rushlight.ir.primitives import Constant
+from rushlight.ir.sizes import Expr
+from rushlight.ir.types import DType, TensorType
 
 _LONGEST_PRINTED_CONSTANT = 16
 
@@ -22,11 +24,12 @@ def _attribute(value: object) -> str:
             return value.__name__
         case Graph():
             return f"{{\n{textwrap.indent(graph_text(value), '  ')}\n}}"
-    return str(value)
+    known = value is None or isinstance(value, int | float | Expr | DType | TensorType)
+    return str(value) if known else json.dumps(str(value))
 
 
 @functools.cache
-def _snake_case(name: str) -> str:
+def snake_case(name: str) -> str:
     return re.sub(r"(?<!^)(?=[A-Z])", "_", name).lower()
 
 
@@ -35,9 +38,10 @@ def _call(node: Node, operands: list[str]) -> str:
         case Map(function):
             return f"{function}({', '.join(operands)})"
         case Constant(array=array):
-            short = array.size <= _LONGEST_PRINTED_CONSTANT
-            return f"constant({widened(array).tolist() if short else '...'})"
-    name = _snake_case(type(node.op).__name__)
+            if 0 < array.size <= _LONGEST_PRINTED_CONSTANT:
+                return f"constant({widened(array).tolist()})"
+            return f'constant("{array.tobytes().hex()}")'
+    name = snake_case(type(node.op).__name__)
     attributes = [f"{key}={_attribute(value)}" for key, value in node.op.attributes().items()]
     return f"{name}({', '.join(operands + attributes)})"
 
@@ -49,7 +53,12 @@ def graph_text(graph: Graph, sources: bool = True) -> str:
         names[value] = f"%{len(names)}"
         return f"{names[value]}: {value.type}"
 
-    lines = [f"size {s.name} in {s.low}..{s.high} hint {s.hint}" for s in graph.symbols]
+    late = sorted(graph.late_symbols() - {*graph.symbols}, key=str)
+    lines = [
+        f"{word} {s.name} in {s.low}..{s.high} hint {s.hint}"
+        for word, symbols in (("size", graph.symbols), ("late", late))
+        for s in symbols
+    ]
     lines += [f"input {define(value)}" for value in graph.inputs]
     for node in graph.nodes:
         line = _call(node, [names[operand] for operand in node.operands])
@@ -63,6 +72,6 @@ def graph_text(graph: Graph, sources: bool = True) -> str:
 
 
 def fingerprint(graph: Graph) -> list[bytes]:
-    """All that decides what a graph computes. The text leaves out long constants and NaNs' bits."""
+    """All that decides what a graph computes. The text leaves out the bits of a NaN."""
     constants = (node.op.array for node in graph.walk() if isinstance(node.op, Constant))
     return [graph_text(graph, sources=False).encode(), *(array.tobytes() for array in constants)]

@@ -54,7 +54,13 @@ def aligned(types: Sequence[TensorType]) -> list[Array]:
     starts = [0, *itertools.accumulate(length + -length % 64 for length in lengths)]
     memory = np.empty(starts[-1] + 64, np.uint8)
     memory = memory[-memory.ctypes.data % 64 :]
-    return [memory[start : start + n] for start, n in zip(starts, lengths, strict=False)]
+    pieces = zip(starts, lengths, types, strict=False)
+    return [
+        memory[start : start + n]
+        .view(type.dtype.numpy)
+        .reshape([evaluate(x, {}) for x in type.shape])
+        for start, n, type in pieces
+    ]
 
 
 def ask_for_huge_pages(address: int, size: int) -> None:

@@ -5,88 +5,37 @@ from __future__ import annotations
 import copy
 import functools
 import itertools
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeAlias, cast
+from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 
-from rushlight.errors import InputError
+from rushlight.errors import InputError, UnsupportedError
 from rushlight.ir.binding import bind
-from rushlight.ir.effects import SEED
-from rushlight.ir.sizes import Shape, Size, Symbol
+from rushlight.ir.effects import SEED, Extern
+from rushlight.ir.graph import Graph, Layout
+from rushlight.ir.sizes import Symbol
 from rushlight.ir.types import Array, DType, TensorType
 from rushlight.runtime.contract import Contract, Described, Fixed
+from rushlight.runtime.convention import Convention, Ints, Library, Number, Placed, Result
 from rushlight.runtime.program import Runnable, may_overlap_itself
 from rushlight.runtime.staged import StagedProgram
 
-Ints: TypeAlias = tuple[int, ...]
 _MOST_REMEMBERED_SIZES = 1024
 
 
-@dataclass(frozen=True, eq=False)
-class Placed:
-    """A tensor's type and its place in memory, in elements."""
-
-    type: TensorType
-    strides: Shape
-    offset: Size = 0
-
-
 @dataclass(frozen=True)
-class Result:
-    """A tensor among the results: a tensor argument, a fresh output, or a view of either."""
+class Blueprint:
+    """Code that takes the tensor arguments, the state and `weights`, and what it was made from."""
 
-    fresh: bool
-    position: int
-    view: Placed | None = None
-    form: str = "tensor"
-    """Or "complex" if its last axis holds the two parts of such numbers, or "number"."""
-
-
-@dataclass(frozen=True)
-class Number:
-    """A number among the results, which the contract works out."""
-
-    position: int
-
-
-@dataclass(frozen=True)
-class Convention:
-    """How a call's tensors meet the code, which takes the arguments, the state and the weights."""
-
-    inputs: tuple[Placed, ...]
-    """The tensor arguments, as the code reads them."""
-    fresh: tuple[Placed, ...]
-    written: tuple[int, ...]
-    """The tensor arguments that the program writes to."""
-    layout_matters: frozenset[int]
-    """Those of them to which the model might write otherwise, if their strides were others."""
-    results: tuple[Result | Number | Fixed, ...]
-
-
-class Library(Protocol):
-    """The tensors and the containers that a caller uses."""
-
-    def flatten(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]: ...
-
-    def unflatten(self, results: list[Any]) -> Any: ...
-
-    def array(self, name: str, x: Any) -> Array | None:
-        """A tensor's own memory; None for what is no tensor."""
-
-    def empty(self, dtype: DType, shape: Ints, strides: Ints) -> tuple[Any, int]:
-        """A new tensor and its address."""
-
-    def view(self, base: Any, dtype: DType, shape: Ints, strides: Ints, offset: int) -> Any: ...
-
-    def as_complex(self, pairs: Any) -> Any: ...
-
-    def seed(self) -> int: ...
-
-    def wrote(self, x: Any) -> None: ...
-
-    def threads(self) -> int: ...
+    code: Runnable
+    graph: Graph | str
+    layout: Layout
+    weights: Sequence[Array]
+    made_for: str
 
 
 def describe(
@@ -127,15 +76,14 @@ class Executable:
 
     def __init__(
         self,
-        code: Runnable,
+        blueprint: Blueprint,
         contract: Contract,
         convention: Convention,
         state: Sequence[Array],
-        weights: Sequence[Array],
         library: Library,
     ) -> None:
-        self._code, self._contract, self._convention = code, contract, convention
-        self._first_state, self._weights, self._library = state, weights, library
+        self._code, self._contract, self._convention = blueprint.code, contract, convention
+        self._first_state, self._blueprint, self._library = state, blueprint, library
         self._tensors = [
             k for k, x in enumerate(contract.arguments) if isinstance(x.expected, TensorType)
         ]
@@ -144,13 +92,36 @@ class Executable:
 
     def _reset(self) -> None:
         self._state = [array.copy() for array in self._first_state]
-        self._held = [array.ctypes.data for array in (*self._state, *self._weights)]
+        self._held = [array.ctypes.data for array in (*self._state, *self._blueprint.weights)]
 
     def fresh(self) -> Executable:
         """One that shares the code and weights, with mutated buffers as they were at export."""
         twin = copy.copy(self)
         twin._reset()
         return twin
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one file for `rushlight.load`, with any mutated buffers as they were at export."""
+        from rushlight.runtime import native, objects, saved
+
+        made, code = self._blueprint, self._code
+        nodes = made.graph.walk() if isinstance(made.graph, Graph) else ()
+        if left := [f"\n  {x.op.name}, at {x.source}" for x in nodes if isinstance(x.op, Extern)]:
+            raise UnsupportedError(f"Rushlight cannot save ops that PyTorch runs:{''.join(left)}")
+        packed = objects.pack(*code.parts) if isinstance(code, native.NativeProgram) else b""
+        contents = saved.Saved(
+            str(made.graph),
+            code.symbols,
+            made.layout,
+            self._contract,
+            self._convention,
+            self._library.nesting(),
+            self._first_state,
+            made.weights,
+            packed,
+            made.made_for if packed else "",
+        )
+        saved.write(Path(path), contents)
 
     def __deepcopy__(self, _memo: Any) -> Executable:
         """The code and the weights never change, so only the mutated buffers are copied."""

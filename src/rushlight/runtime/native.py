@@ -5,7 +5,8 @@
 The frame holds the sizes, the number of threads, the addresses of the arguments and then of the
 constants, and a spare word for each block of the arena. The result is 0; or the number of a step
 that failed, plus one; or, before anything has run, minus the capacity that the arena must have.
-The observer, unless it is null, is told of each step as it is reached.
+If `parallel` is null, it starts threads of its own. The observer, unless it is null, is told of
+each step as it is reached.
 """
 
 from __future__ import annotations
@@ -78,6 +79,7 @@ def link(code: bytes, name: str) -> Any:
 class NativeProgram:
     def __init__(self, code: bytes, interface: Interface) -> None:
         self.symbols, self._host_calls = interface.symbols, interface.host_calls
+        self.parts = code, interface
         self._library = link(code, ENTRY)
         self._entry = _Entry(self._library[ENTRY])
         self._constants = [np.ascontiguousarray(constant) for constant in interface.constants]
@@ -106,7 +108,7 @@ class NativeProgram:
         thread_count: int,
         observer: Any = None,
     ) -> None:
-        parallel, thread_count = threads.team(thread_count)
+        parallel = threads.team()
         frame = array.array("q", [*sizes, thread_count, *addresses, *self._tail])
         start, memory = frame.buffer_info()[0], arena.borrow()
         try:

@@ -10,10 +10,16 @@ from typing import Any
 import numpy as np
 
 from rushlight.ir.effects import Check, Extern
-from rushlight.ir.formulas import Formulas
 from rushlight.ir.graph import Graph
+from rushlight.ir.parse import parse_size
 from rushlight.ir.types import DType, TensorType
+from rushlight.runtime import cache
 from rushlight.runtime.native import HostCall, Interface, Operand
+
+
+def maker(machine: object) -> str:
+    """Names this compiler and a processor. Code that has another maker is not run."""
+    return cache.key_of(repr(machine).encode())
 
 
 def pack(code: bytes, interface: Interface) -> bytes:
@@ -36,7 +42,7 @@ def pack(code: bytes, interface: Interface) -> bytes:
 
 def unpack(data: bytes, graph: Graph) -> tuple[bytes, Interface]:
     """`graph` is the one that was compiled. It has the functions behind the extern calls."""
-    stream, formulas = io.BytesIO(data), Formulas({s.name: s for s in graph.symbols})
+    stream = io.BytesIO(data)
     header = json.loads(stream.readline())
     externs = (node.op for node in graph.walk() if isinstance(node.op, Extern))
 
@@ -47,7 +53,7 @@ def unpack(data: bytes, graph: Graph) -> tuple[bytes, Interface]:
         )
 
     def operand(slot: int, dtype: str, *texts: list[str]) -> Operand:
-        shape, strides = (tuple(map(formulas.size, sizes)) for sizes in texts)
+        shape, strides = (tuple(parse_size(n, graph.symbols) for n in sizes) for sizes in texts)
         return Operand(slot, TensorType(DType[dtype], shape), strides)
 
     def call(x: dict[str, Any]) -> HostCall:

@@ -2,6 +2,7 @@
 
 They are those of the OpenMP runtime that the process has already loaded, since a second pool would
 fight PyTorch's for the cores. `GOMP_parallel` is in GNU's runtime, and in LLVM's and Intel's too.
+Without one, generated code starts threads of its own for each call.
 """
 
 import ctypes
@@ -29,10 +30,9 @@ def _after_fork() -> None:
 
 
 @functools.cache
-def team(wanted: int) -> tuple[int, int]:
-    """The address of `parallel(function, argument, threads, flags)`, and the threads to ask for."""
-    parallel = 0 if _forked else _loaded_runtime()
-    return parallel, wanted if parallel else 1
+def team() -> int:
+    """The address of `parallel(function, argument, threads, flags)`; or 0, for the code's own."""
+    return 0 if _forked else _loaded_runtime()
 
 
 os.register_at_fork(after_in_child=_after_fork)

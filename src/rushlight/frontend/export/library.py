@@ -21,7 +21,7 @@ from rushlight.frontend.tensors import (
     to_array,
 )
 from rushlight.ir.types import Array, DType
-from rushlight.runtime.executable import Ints
+from rushlight.runtime.convention import Ints, by_name
 
 
 class TorchLibrary:
@@ -49,21 +49,17 @@ class TorchLibrary:
         """Such as `x` and `cache['keys'][0]`."""
         return [name + path for name, tree in self._trees.items() for path in _paths(tree)]
 
+    def nesting(self) -> Any:
+        return {
+            "arguments": [[name, _plain(tree)] for name, tree in self._trees.items()],
+            "positional": list(self._positional),
+            "results": _plain(self._results),
+            "at_start": sorted(self.at_start),
+        }
+
     def flatten(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-        given = dict(zip(self._positional, args, strict=False))
-        if len(args) > len(given):
-            raise InputError(
-                f"the program takes {len(given)} arguments by position, not {len(args)}"
-            )
-        for name in kwargs:
-            if name in given or name not in self._trees:
-                problem = "is given twice" if name in given else "was not among them at export"
-                raise InputError(f"the arguments are {', '.join(self._trees)}; {name} {problem}")
-        given |= kwargs
-        leaves = []
+        given, leaves = by_name(self._trees, self._positional, args, kwargs), []
         for name, tree in self._trees.items():
-            if name not in given:
-                raise InputError(f"the argument {name} is missing")
             try:
                 leaves += [given[name]] if tree.is_leaf() else _flattened(tree, given[name])
             except (ValueError, TypeError, LookupError) as error:
@@ -108,6 +104,19 @@ class TorchLibrary:
 
     def threads(self) -> int:
         return torch.get_num_threads()
+
+
+def _plain(tree: Any) -> Any:
+    """A class whose fields have names, such as a model's output, becomes a dict."""
+    if tree.is_leaf():
+        return None
+    items, keys = [*map(_plain, tree.children())], tree.context
+    if isinstance(keys, list) and len(keys) == 2 and all(isinstance(x, list) for x in keys):
+        keys = keys[0]  # A dataclass lists its fields, and then those that are None.
+    named = isinstance(keys, list) and len(keys) == len(items)
+    if named and all(isinstance(key, str | int) for key in keys):
+        return {"kind": "dict", "keys": keys, "items": items}
+    return {"kind": "list" if tree.type is list else "tuple", "items": items}
 
 
 def _flattened(tree: Any, value: Any) -> list[Any]:

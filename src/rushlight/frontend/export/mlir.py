@@ -30,7 +30,7 @@ from rushlight.ir.readings import readings
 from rushlight.ir.sizes import Expr, Symbol
 from rushlight.ir.types import DType, TensorType
 from rushlight.runtime.contract import Argument, Fixed
-from rushlight.runtime.executable import Number, Result
+from rushlight.runtime.convention import Number, Result
 from rushlight.targets.mlir.write import EMITTERS, write_mlir
 
 _NUMBER_TYPES = {bool: DType.bool, int: DType.i64, float: DType.f64}

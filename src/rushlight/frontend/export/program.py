@@ -6,7 +6,6 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from rushlight.dump import Dump
@@ -21,7 +20,8 @@ from rushlight.garbage import uncollected
 from rushlight.ir.graph import Graph, Layout
 from rushlight.ir.shapes import dense_strides
 from rushlight.passes.simplify import simplify
-from rushlight.runtime.executable import Executable, Result, describe
+from rushlight.runtime.convention import Result
+from rushlight.runtime.executable import Executable, describe
 
 
 def export(
@@ -113,13 +113,6 @@ class Program:
         )
         graph = Graph.of(whole.symbols, whole.inputs, outputs, whole.effects)
         state, weights = ([x.array for x in side] for side in (snapshot.state, snapshot.weights))
-        frozen = range(arguments + len(state), len(whole.inputs))
-        compiled = pipeline.compile_frozen(graph, layout, frozen, options.target_for(), Dump())
-        code, addresses = compiled.each_call, [x.ctypes.data for x in weights]
-        prepared = compiled.prepare(addresses, torch.get_num_threads())
-        unread = np.empty(0)  # So that a weight which has been replaced can be freed.
-        weights = [
-            x if k in compiled.read else unread for k, x in zip(frozen, weights, strict=True)
-        ]
-        weights += prepared
-        return Executable(code, snapshot.contract, convention, state, weights, snapshot.library)
+        settings = options.target_for(), torch.get_num_threads(), Dump()
+        blueprint = pipeline.build(graph, layout, weights, *settings)
+        return Executable(blueprint, snapshot.contract, convention, state, snapshot.library)

@@ -38,7 +38,7 @@ from rushlight.ir.sizes import Expr, Symbol
 from rushlight.ir.types import Array, DType, TensorType
 from rushlight.runtime.arena import aligned
 from rushlight.runtime.contract import Argument, Contract, Fixed
-from rushlight.runtime.executable import Convention, Number, Placed, Result
+from rushlight.runtime.convention import Convention, Number, Placed, Result
 
 _HELD = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 
@@ -308,8 +308,7 @@ def _argument(name: str, leaf: Any) -> Argument:
 def copied(tensor: torch.Tensor) -> Array:
     """NumPy copies on one thread, and on large pages, which are quicker to touch."""
     array = to_array(tensor)
-    (memory,) = aligned([TensorType(DType.of(array), array.shape)])
-    copy = memory.view(array.dtype).reshape(array.shape)
+    (copy,) = aligned([TensorType(DType.of(array), array.shape)])
     copy[...] = array
     return copy
 

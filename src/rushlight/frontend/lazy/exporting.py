@@ -22,7 +22,7 @@ from rushlight.frontend.lazy.tensor import LazyTensor
 from rushlight.frontend.torch_dialect import known_calls
 from rushlight.ir.graph import Graph
 from rushlight.runtime.contract import Contract
-from rushlight.runtime.executable import Convention, Result
+from rushlight.runtime.convention import Convention, Result
 
 
 def pending_program(outputs: Any) -> Program:

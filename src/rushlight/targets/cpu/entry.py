@@ -71,6 +71,7 @@ def _write_entry(
     frame, arena, capacity, parallel, call_extern, observer = b.parameters
     value = frame_reader(frame, (*program.symbols, THREADS)).value
 
+    parallel = b.select(parallel.cast("ptrtoint", I64).equals(0), b.symbol("spawn"), parallel)
     used = zero = b.constant(I64, 0)
     for k, size in enumerate(program.memory.blocks):
         b.store(b.offset(arena, I8, used), word(frame, first_block + k))

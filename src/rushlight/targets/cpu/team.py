@@ -125,6 +125,7 @@ def _wait(machine: Machine, watched: Register, ready: Callable[[Register], Regis
 def write_team(module: Module, machine: Machine, step_count: int) -> None:
     """Writes `walk(job, members)` and `member(job)`, which each thread of a region runs."""
     _write_drain(module)
+    _write_spawn(module)
     _write_walk(module.function("walk", VOID, PTR, I64), machine, step_count)
     b = module.function("member", VOID, PTR)
     (job,) = b.parameters
@@ -141,6 +142,22 @@ def write_team(module: Module, machine: Machine, step_count: int) -> None:
         latest.set(ticket >> _CLAIM_BITS)
         for k in b.loop(0, b.intrinsic("smin", threads, 1 + _NEIGHBOURS_HELPED)):
             b.call(b.symbol("drain"), VOID, job, b.binary("urem", member + k, threads), member)
+    b.finish()
+
+
+def _write_spawn(module: Module) -> None:
+    """`spawn` does as `GOMP_parallel` does, on threads that last for one call. So it needs no
+    library and no state, and works in a forked child. A thread that cannot start is not missed."""
+    b = module.function("spawn", VOID, PTR, PTR, I32, I32)
+    function, job, threads, flags = b.parameters
+    with b.when(threads <= 1):
+        b.call(function, VOID, job)
+        b.leave()
+    handle, null = b.allocate(I64), b.constant(I64, 0)
+    failed = b.effect(I32, b.invocation("pthread_create", I32, handle, null, function, job))
+    b.call(b.symbol("spawn"), VOID, function, job, threads - 1, flags)
+    with b.when(failed.equals(0)):
+        b.effect(I32, b.invocation("pthread_join", I32, b.load(I64, handle), null))
     b.finish()
 
 

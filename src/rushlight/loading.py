@@ -1,0 +1,47 @@
+"""`rushlight.load`, which needs no PyTorch."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from rushlight.dump import Dump
+from rushlight.errors import FormatError
+from rushlight.ir.composites import Winograd
+from rushlight.ir.graph import Graph, Node, Value, apply
+from rushlight.ir.parse import parse_graph
+from rushlight.ir.primitives import Convolution
+from rushlight.passes.rewrite import rewrite
+from rushlight.runtime import objects, saved
+from rushlight.runtime.arrays import NumpyLibrary
+from rushlight.runtime.executable import Blueprint, Executable
+from rushlight.runtime.native import NativeProgram
+from rushlight.targets.cpu.machine import host
+
+
+def load(path: str | os.PathLike[str]) -> Executable:
+    """Open what `Executable.save` wrote. It holds native code: trust it as a shared library."""
+    found = saved.read(Path(path))
+    try:
+        library = NumpyLibrary(found.nesting)
+    except (LookupError, TypeError, ValueError):
+        raise FormatError(f"cannot load {path}: its header is malformed") from None
+    made_for = objects.maker(host())
+    if found.made_for == made_for:
+        code = NativeProgram(*objects.unpack(found.code, Graph.of(found.symbols, (), ())))
+        blueprint = Blueprint(code, found.graph, found.layout, found.weights, made_for)
+    else:
+        from rushlight import pipeline
+
+        graph = rewrite(parse_graph(found.graph), _without_winograd)
+        blueprint = pipeline.build(
+            graph, found.layout, found.weights, "cpu", library.threads(), Dump()
+        )
+    return Executable(blueprint, found.contract, found.convention, found.state, library)
+
+
+def _without_winograd(node: Node) -> Value | None:
+    """Its weights were laid out for another processor, and will be again for this one."""
+    if isinstance(node.op, Winograd):
+        return apply(Convolution(**node.op.attributes()), *node.operands[:2])
+    return None

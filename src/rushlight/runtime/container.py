@@ -1,0 +1,76 @@
+"""The file that a saved executable lives in: a header of JSON, and blocks of bytes that are mapped.
+
+docs/saving.md gives the format.
+"""
+
+from __future__ import annotations
+
+import json
+import mmap
+import os
+import struct
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rushlight.errors import FormatError, InputError
+from rushlight.files import replacing
+from rushlight.ir.types import Array
+
+VERSION = 1
+_MAGIC = b"\x89RUSH\r\n\x1a"
+_START = struct.Struct("<8sIIQ")
+"""The magic, the version, the header's checksum and its length."""
+_ALIGNMENT = 64
+
+
+def write(path: Path, header: dict[str, Any], blocks: Sequence[Array]) -> None:
+    flat = [np.ascontiguousarray(x).reshape(-1).view(np.uint8) for x in blocks]
+    listed = [{"bytes": x.size, "crc32": zlib.crc32(x.data)} for x in flat]
+    text = json.dumps(header | {"blocks": listed}).encode()
+    with replacing(path) as scratch, scratch.open("wb") as file:
+        file.write(_START.pack(_MAGIC, VERSION, zlib.crc32(text), len(text)) + text)
+        for block in flat:
+            file.write(bytes(-file.tell() % _ALIGNMENT))
+            file.write(block.data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def read(path: Path) -> tuple[Any, list[Array]]:
+    """The blocks are read-only arrays of bytes."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(_START.size)
+            if not start or not _MAGIC.startswith(start[: len(_MAGIC)]):
+                raise FormatError("it is empty" if not start else "it is no saved executable")
+            data = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror or error}") from None
+
+    def piece(place: int, length: int, checksum: int | None = None) -> Array:
+        if not 0 <= length <= data.size - place:
+            raise FormatError("it is cut short")
+        found = data[place : place + length]
+        if checksum is not None and zlib.crc32(found.data) != checksum:
+            raise FormatError("it is damaged: a checksum does not match")
+        return found
+
+    _, version, checksum, length = _START.unpack(piece(0, _START.size).data)
+    if version != VERSION:
+        raise FormatError(
+            f"it has format version {version}, and this Rushlight reads up to {VERSION}"
+        )
+    header, end, blocks = (
+        json.loads(piece(_START.size, length, checksum).tobytes()),
+        _START.size + length,
+        [],
+    )
+    for block in header["blocks"]:
+        end += -end % _ALIGNMENT
+        blocks.append(piece(end, block["bytes"], block["crc32"]))
+        end += block["bytes"]
+    return header, blocks
