@@ -83,7 +83,9 @@ def _in_pytorch(module: fx.GraphModule, options: Options, why: str, args: Sequen
 def _through_aot(
     module: fx.GraphModule, inputs: Sequence[Any], options: Options
 ) -> Callable[..., Any]:
-    with compat.without_vendor_ops(devices.device_of(module, options)):
+    if (device := devices.device_of(module, options)) != compat.CPU:
+        devices.keep_layouts(module)
+    with compat.without_vendor_ops(device):
         compiled, written = compat.through_aot_autograd(
             module, inputs, lambda graph: _Compilation(graph, options, from_aot=True).finish()
         )
@@ -186,7 +188,7 @@ class _Compilation:
         is_plain = not (self._from_aot or attributes) and final_grad_mode is None
         shortcut = caller.shortcut(positions) if is_plain and self._device == compat.CPU else None
         if self._device != compat.CPU:
-            run = functools.partial(devices.with_numbers_moved, self._device, run)
+            run = devices.with_numbers_moved(self._module, self._device, run)
 
         def call(*args: Any) -> Any:
             if compat.has_tangents(args):

@@ -280,6 +280,10 @@ def hint(number: Any) -> Any:
     return number.node.hint
 
 
+def typical(size: Any) -> int:
+    return size if isinstance(size, int) else hint(size) or 0
+
+
 def symbol_facts(shape_env: Any, symbol: Any) -> tuple[Any, Any, Any]:
     """A sympy symbol's least and greatest value, and its value in the example inputs or None."""
     span = shape_env.var_to_range[symbol]
@@ -515,24 +519,26 @@ def quiet_fakes() -> Iterator[None]:
         log.disabled = before
 
 
-def around_conversions(wrapper: Callable[[Callable[[], Any], list[Any]], Any]) -> None:
-    """Have `module.to` and its like go through `wrapper(convert, slots)`, at the outermost module.
+def attach_hooks(tensor: torch.Tensor, owner: torch.Tensor) -> None:
+    """Hooks belong to the Python object, and must be attached again when its contents change."""
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if (hooks := getattr(owner, name)) is not None:
+            setattr(tensor, name, hooks)
 
-    The slots are the tables and the names under which it and all within it hold tensors.
-    """
+
+def around_conversions(wrapper: Callable[..., Any]) -> None:
+    """Have each module's part of `model.to` and its like go through `wrapper`. That is given the
+    conversion, the module's tables of tensors, and a dict that lasts for the outermost call."""
     apply, thread = torch.nn.Module._apply, threading.local()
 
     @functools.wraps(apply)
-    def outermost(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-        convert = functools.partial(apply, module, *args, **kwargs)
-        if getattr(thread, "is_within", False):
-            return convert()
-        tables = (table for x in module.modules() for table in (x._parameters, x._buffers))
-        slots = [(table, name) for table in tables for name, x in table.items() if x is not None]
-        thread.is_within = True
+    def wrapped(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        outer = getattr(thread, "shared", None)
+        thread.shared = {} if outer is None else outer
         try:
-            return wrapper(convert, slots)
+            convert = functools.partial(apply, module, *args, **kwargs)
+            return wrapper(convert, [module._parameters, module._buffers], thread.shared)
         finally:
-            thread.is_within = False
+            thread.shared = outer
 
-    torch.nn.Module._apply = outermost  # type: ignore[assignment]
+    torch.nn.Module._apply = wrapped  # type: ignore[assignment]

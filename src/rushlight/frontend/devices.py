@@ -9,10 +9,21 @@ from torch import fx
 from rushlight.frontend import compat
 from rushlight.frontend.options import Options
 from rushlight.frontend.signature import Signature
-from rushlight.frontend.trace import Unsupported, leaves
+from rushlight.frontend.trace import Unsupported, leaves, map_leaves
+from rushlight.ir import ops
 from rushlight.ir.effects import Extern
 from rushlight.ir.graph import Graph
+from rushlight.ir.primitives import Scatter
 from rushlight.passes.split import is_barrier
+
+_VENDORS = (
+    "scaled_dot_product_attention",
+    "batch_norm",
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "conv_trans",
+)
 
 
 def _tensors(nodes: Sequence[fx.Node]) -> list[torch.Tensor]:
@@ -35,15 +46,49 @@ def needing_the_host(
         if isinstance(node.op, Extern) or is_barrier(node)
         for what in [getattr(node.op, "name", "control flow or a size that depends on data")]
     ]
+    if torch.are_deterministic_algorithms_enabled():
+        scatters = (node for node in graph.nodes if isinstance(node.op, Scatter))
+        found += [
+            Unsupported("a deterministic scatter, on a GPU", x.source, True) for x in scatters
+        ]
     inputs = _tensors(module.graph.find_nodes(op="placeholder"))
-    written = [x for k, x in enumerate(inputs) if k in signature.mutated]
-    if any(x.is_cpu for x in written + _tensors(module.graph.output_node().all_input_nodes)):
-        found.append(Unsupported("a result on the CPU, in a graph on a GPU", None, True))
+    if any(x.is_cpu for k, x in enumerate(inputs) if k in signature.mutated):
+        found.append(Unsupported("a write to the CPU, in a graph on a GPU", None, True))
     return found
 
 
 def with_numbers_moved(
-    device: torch.device, run: Callable[..., Any], args: Sequence[Any], tensors: list[torch.Tensor]
-) -> Any:
-    """Ops on a GPU take tensors of rank 0 from the CPU, where a kernel cannot read them."""
-    return run(args, [x.to(device) if x.is_cpu else x for x in tensors])
+    module: fx.GraphModule, device: torch.device, run: Callable[..., Any]
+) -> Callable[..., Any]:
+    """A graph on a GPU may take and return tensors of rank 0 on the CPU, which kernels cannot."""
+    nodes = leaves(module.graph.output_node().args[0])
+    examples = (compat.example_value(x) if isinstance(x, fx.Node) else x for x in nodes)
+    on_cpu = [isinstance(x, torch.Tensor) and x.is_cpu for x in examples]
+
+    def call(args: Sequence[Any], tensors: list[torch.Tensor]) -> Any:
+        results = run(args, [x.to(device, non_blocking=True) if x.is_cpu else x for x in tensors])
+        moves = iter(on_cpu)
+        return (
+            map_leaves(lambda x: x.cpu() if next(moves) else x, results) if any(on_cpu) else results
+        )
+
+    return call
+
+
+def keep_layouts(module: fx.GraphModule) -> None:
+    """Where another kernel than the vendor's will be traced, give its result the vendor's strides,
+    on which the program's views may rely."""
+    for node in list(module.graph.nodes):
+        example = compat.example_value(node)
+        name = getattr(node.target, "__name__", "")
+        if name.startswith(_VENDORS) and isinstance(example, torch.Tensor):
+            order = sorted(range(example.dim()), key=lambda k: -compat.typical(example.stride(k)))
+            with module.graph.inserting_after(node):
+                laid_out = module.graph.call_function(_laid_out, (None, order))
+            node.replace_all_uses_with(laid_out)
+            laid_out.args, laid_out.meta = (node, order), dict(node.meta)
+    module.recompile()
+
+
+def _laid_out(x: torch.Tensor, order: list[int]) -> torch.Tensor:
+    return x.permute(order).contiguous().permute(ops.inverse(order))

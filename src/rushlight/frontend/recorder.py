@@ -25,6 +25,7 @@ from rushlight.frontend.trace import (
     in_schema_order,
     leaves,
     map_leaves,
+    written_positions,
 )
 from rushlight.ir.sizes import Expr
 
@@ -210,7 +211,11 @@ class _Recording(compat.TorchDispatchMode):
         ):
             ordered = map_leaves(_specialised, ordered)
         described = map_leaves(self.describe, ordered)
+        outs = [x for x in leaves([ordered[k] for k in written_positions(op)]) if x is not None]
+        shapes = [x.shape for x in outs]
         result = op(*args, **kwargs)
+        if torch.Tag.inplace_view not in op.tags and shapes != [x.shape for x in outs]:
+            raise NeedsAotError(f"{op} resizes a tensor")
         is_view = op.is_view and (
             not isinstance(result, torch.Tensor)
             or not compat.is_composite(op)

@@ -165,3 +165,27 @@ def test_an_interrupted_step_runs_once(during, monkeypatch):
         patch.setattr(Step, during, interrupted)
         lazy.mark_step()
     assert x.cpu().unique().tolist() == [1]
+
+
+def test_an_optimiser_outlives_an_error_in_its_first_step():
+    lazy.configure(target="reference")
+    table = torch.nn.Embedding(3, 2).to("lazy")
+    optimiser, first = torch.optim.Adam(table.parameters(), 0.1), table.weight.detach().cpu()
+
+    def step(index):
+        optimiser.zero_grad()
+        table(torch.tensor([index]).to("lazy")).square().sum().backward()
+        optimiser.step()
+        lazy.mark_step()
+
+    with pytest.raises(IndexError):
+        step(7)
+    step(1)
+    assert (table.weight.cpu() != first).any(1).tolist() == [False, True, False]
+
+
+def test_an_integer_that_has_become_symbolic_may_be_zero():
+    bias, x = torch.full((2, 2), torch.inf), torch.ones(2, 2)
+    for beta in (3, -2, 0):
+        ours = torch.addmm(bias.to("lazy"), *[x.to("lazy")] * 2, beta=beta)
+        assert_same(ours.cpu(), torch.addmm(bias, x, x, beta=beta))

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
-from rushlight import lazy
+from rushlight import UnsupportedError, lazy
 
 
 def check(program):
@@ -41,6 +41,10 @@ def test_factories():
             torch.empty_strided((2, 2), (5, 2), device=device).fill_(3),
             torch.randperm(9, device=device).sort().values,
             torch.zeros(0, 3, device=device).sum(0),
+            torch.hann_window(5, device=device),
+            torch.arange(4, out=torch.empty(0, device=device)),
+            nn.init.eye_(like.new_empty(2, 3)),
+            torch.zeros_like(like, device="cpu") + torch.ones(5),
         )
 
     check(program)
@@ -178,7 +182,8 @@ def test_a_model_keeps_its_parameters_and_their_ties_both_ways():
         assert all(x.device.type == device and isinstance(x, nn.Parameter) for x in parameters)
     assert_same(model.state_dict(), values)
     held = model(torch.arange(3))  # Its graph holds the parameters, so they cannot be changed.
-    assert model.to("lazy").out.weight is model.embed.weight
+    with pytest.warns(UserWarning, match="holds the parameter"):
+        assert model.to("lazy").out.weight is model.embed.weight
     assert_same(model(torch.arange(3, device="lazy")).cpu(), held)
 
 
@@ -216,3 +221,27 @@ def test_threads_share_the_device():
     for method in (threading.Thread.start, threading.Thread.join):
         [*map(method, threads)]
     assert totals == {0: 0, 1: 15, 2: 30}
+
+
+def test_a_recurrent_model_with_hooks_and_packed_sequences():
+    def program(device):
+        model = nn.ModuleList([nn.LSTM(3, 4)])
+        optimiser = torch.optim.SGD(model.parameters(), 0.5)
+        model[0].bias_ih_l0.register_hook(lambda grad: grad * 0)
+        model.to(device)
+        packed = nn.utils.rnn.pack_padded_sequence(torch.randn(2, 2, 3).to(device), [2, 1])
+        model[0](packed)[0].data.sum().backward()
+        optimiser.step()
+        return [x.detach() for x in model.parameters()]
+
+    lazy.configure(target="reference")
+    check(program)
+
+
+def test_what_cannot_be_moved_is_refused_by_name():
+    with pytest.raises(UnsupportedError, match="weight has no size yet"):
+        nn.LazyLinear(2).to("lazy")
+    torch.save(torch.ones(2), file := io.BytesIO())
+    with pytest.raises(UnsupportedError, match="load onto the CPU"):
+        torch.load(io.BytesIO(file.getvalue()), map_location="lazy")
+    assert torch.jit.trace(nn.Linear(2, 2), torch.ones(2)).double().weight.dtype is torch.float64

@@ -57,6 +57,15 @@ def test_the_callers_stream_and_a_bad_index():
         run(x, torch.tensor([3, 4], device="cuda"))
 
 
+def test_dividends_that_count_up_from_below_zero():
+    def function(x):
+        counts = torch.arange(1024, device=x.device) - 512
+        return x + counts % 16, x + counts.div(16, rounding_mode="trunc"), (x + 1e-40).ceil()
+
+    x = torch.zeros(1024, device="cuda")
+    assert_same(compiled(function)(x), function(x))
+
+
 def test_more_elements_than_32_bits_count():
     x = torch.zeros(2**31 + 5, dtype=torch.int8, device="cuda")
     x[-1] = 3

@@ -4,11 +4,14 @@ import copy
 
 import pytest
 import torch
+import torch.nn.functional as F
 from frontend.test_training import ResNet, Transformer
 from graphs import RandomGraph
 from harness import Compiled, assert_same, check
 
 from rushlight.dump import Dump
+from rushlight.frontend import compat, devices
+from rushlight.frontend.backend import backend
 from rushlight.pipeline import compile_graph
 from rushlight.targets.triton import program
 
@@ -71,3 +74,28 @@ def test_a_minilm_layer_takes_at_most_ten_launches(modules, monkeypatch):
 
     monkeypatch.setattr(program.TritonProgram, "run", lambda *_: None)
     assert launches(3) - launches(2) <= 10
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.int32, torch.int64])
+def test_integer_division_at_the_ends_of_the_range(dtype):
+    def function(x, y):
+        return x // y, x % y, x.fmod(y), x.div(y, rounding_mode="trunc"), x >> y, x << y
+
+    ends = torch.iinfo(dtype)
+    x, y = torch.tensor([ends.min + 1, ends.max, -7, 7, 0]), torch.tensor([-3, -1, 2, 5, ends.max])
+    calls = [(x[:n, None].to(dtype), y[-n:].to(dtype)) for n in (5, 3)]
+    check(function, *calls, target="triton")
+
+
+def test_attention_traced_without_the_vendors_kernel_keeps_its_strides():
+    def function(x):
+        heads = x.view(2, 8, 2, 16).transpose(1, 2)
+        return F.scaled_dot_product_attention(heads, heads, heads).transpose(1, 2).view(2, 8, 32)
+
+    def as_on_a_gpu(module, inputs):
+        devices.keep_layouts(module)
+        with compat.without_vendor_ops(torch.device("cuda")):
+            return backend(module, inputs, options={"fallback": "error", "target": "reference"})
+
+    x = torch.randn(2, 8, 32, requires_grad=True)
+    assert_same(torch.compile(function, backend=as_on_a_gpu, fullgraph=True)(x), function(x))

@@ -3,6 +3,7 @@ its own, so this file is also that process's script."""
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -19,7 +20,9 @@ def compile_ahead(modules, gpus=GPUS):
 
     def described(launch):
         pointers = (f"*{memory_dtype(x.dtype)}".replace("f", "fp") for x in launch.buffers)
-        return [*pointers, *["i64"] * len(launch.symbols)], launch.warps
+        return [*pointers, *["i64"] * len(launch.symbols)], {
+            x: launch.options(x) for x in ("cuda", "hip")
+        }
 
     jobs = [
         (module.text, {x.name: described(x) for x in module.steps if isinstance(x, Launch)})
@@ -48,6 +51,7 @@ def test_each_kind_of_kernel(modules, unrun):
         return (
             F.scaled_dot_product_attention(half, half, half, is_causal=True),
             F.layer_norm(F.conv2d(x, x[..., :3, :3]).tanh(), [x.shape[3] - 2]),
+            F.scaled_dot_product_attention(*[x.repeat(1, 1, 4, 8).floor()] * 3),
             x.cumsum(2).index_add(2, index, x[:, :, : len(index)]),
             torch.bucketize(x, x[0, 0, 0]) // index[0],
         )
@@ -76,19 +80,20 @@ def _compile_all(jobs, gpus):
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
-    from rushlight.targets.triton.program import OPTIONS, load
+    from rushlight.targets.triton.program import load
 
     for text, kernels in jobs:
         functions = load(text)
-        for name, (types, warps) in kernels.items():
+        for name, (types, options) in kernels.items():
             signature = dict(zip(functions[name].arg_names, [*types, "constexpr"], strict=True))
             source = ASTSource(functions[name], signature, {"INDEX": triton.language.int32})
             for gpu in gpus:
-                compiled = triton.compile(source, GPUTarget(*gpu), OPTIONS | {"num_warps": warps})
+                compiled = triton.compile(source, GPUTarget(*gpu), options[gpu[0]])
                 # It is only at a launch that too much shared memory would be refused.
-                assert compiled.kernel and compiled.metadata.shared <= (64 << 10) * (
-                    2 - (gpu[0] == "hip")
-                ), name
+                assert compiled.metadata.shared <= {"cuda": 99, "hip": 64}[gpu[0]] << 10, name
+                assert "ftz.f32" not in "".join(
+                    re.findall("cvt.r[mp]i.*", compiled.asm.get("ptx", ""))
+                )
 
 
 if __name__ == "__main__":

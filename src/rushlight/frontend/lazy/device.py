@@ -173,7 +173,8 @@ class Device:
     def _salvage(self, recording: Recording, failure: BaseException) -> tuple[BaseException, bool]:
         """Run a step that failed an op at a time. Gives its first error, and whether that can wait.
 
-        A tensor that an error reaches goes back to its value before the step, if it had one.
+        A tensor that an error reaches goes back to its value before the step, or else keeps the
+        last that it had.
         """
         before = {x.cell: x.real().clone() for x in recording.updated}
         pending, errors = recording.entries[::-1], list[BaseException]()
@@ -191,6 +192,8 @@ class Device:
                 if not listed:
                     raised.add_note(f"It comes from {entry.source.op}, at {entry.source}.")
             for place in entry.changed if error else ():
+                if place.cell.data is not None:
+                    before.setdefault(place.cell, place.cell.data)
                 place.cell.error = error
         restored = [cell for cell in before if cell.error]
         for cell in restored:

@@ -47,7 +47,7 @@ def _handler(op: OpOverload) -> Handler:
     if compat.is_composite(op) and op not in RULES:  # It comes whole in inference mode.
         return compat.in_pieces
     name = op.overloadpacket.__name__
-    if op.namespace == "aten" and name.startswith("_foreach_"):
+    if op.namespace == "aten" and name.startswith(("_foreach_", "_pack_padded_sequence")):
         return compat.in_pieces
     if op.namespace == "aten" and name.removeprefix("new_") in _EMPTY and not writes_to_outs(op):
         return _empty
@@ -59,6 +59,8 @@ def _handler(op: OpOverload) -> Handler:
 
 
 def _ordinary(op: OpOverload, args: Any, kwargs: Any) -> Any:
+    if kwargs and (kwargs.get("device") or LAZY).type != "lazy":  # As `zeros_like` may be given.
+        return op(*map(_stand_in, args), **kwargs)
     plan, tensors, floats = plan_for(op, args, kwargs)
     if plan.obstacle is None:
         return record(plan, tensors, floats, args, kwargs)
@@ -98,8 +100,26 @@ def _in_pytorch(op: OpOverload, args: Any, kwargs: Any) -> Any:
     return map_leaves(lazy, results)
 
 
+@functools.cache
+def _factory_behind(op: OpOverload) -> OpOverload | None:
+    """`arange.start_step` for `arange.start_out`."""
+
+    def inputs(overload: OpOverload) -> list[tuple[str, str]]:
+        parameters = compat.schema(overload).arguments
+        return [
+            (x.name, str(x.type)) for x in parameters if not x.is_out and x.name not in _OPTIONS
+        ]
+
+    overloads = (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads())
+    return next((x for x in overloads if _is_factory(x) and inputs(x) == inputs(op)), None)
+
+
 def _with_outs(op: OpOverload, args: Any, kwargs: Any) -> Any:
     """`out=` resizes the tensors that it is given."""
+    if factory := _factory_behind(op):
+        out, settings = kwargs["out"], {name: x for name, x in kwargs.items() if name != "out"}
+        result = factory(*args, **settings, dtype=out.dtype, device=out.device)
+        return _copy(_resize(out, result.shape), result)
     if plan_for(op, args, kwargs)[0].obstacle and (twin := pure_twin(op)):
         names = [x.name for x in compat.schema(op).arguments if x.is_out]
         outs = [*leaves([kwargs[name] for name in names])]
@@ -113,19 +133,18 @@ def _with_outs(op: OpOverload, args: Any, kwargs: Any) -> Any:
     return _ordinary(op, args, kwargs)
 
 
+def _stand_in(x: Any) -> Any:
+    if not isinstance(x, LazyTensor):
+        return x
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
+
+
 def _empty(op: OpOverload, args: Any, kwargs: Any) -> torch.Tensor:
     """PyTorch's own kernel chooses the strides. Pages that are never touched cost nothing."""
-
-    def stand_in(x: Any) -> Any:
-        is_lazy = isinstance(x, LazyTensor)
-        return (
-            torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta") if is_lazy else x
-        )
-
     device = kwargs.get("device") or LAZY
     with compat.plain_dispatch():
         on = {"device": _CPU if device.type == "lazy" else device}
-        data: torch.Tensor = op(*map(stand_in, args), **kwargs | on)
+        data: torch.Tensor = op(*map(_stand_in, args), **kwargs | on)
     return adopt(data) if device.type == "lazy" else data
 
 
@@ -163,6 +182,7 @@ def _copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torc
         return target.copy_(read(source, "a copy to the CPU"))
     if isinstance(source, torch.Tensor) and not isinstance(source, LazyTensor):
         cell = target._place.cell
+        DEVICE.uploading(source.nbytes)
         if DEVICE.number not in (cell.read_in, cell.written_in):
             with compat.plain_dispatch():
                 read(target, "").copy_(source)
@@ -208,6 +228,7 @@ def _attention(*args: Any, **kwargs: Any) -> Any:
     return flash(*operands, 0.0, causal, attn_mask=mask, scale=scale)[0]
 
 
+_OPTIONS = ("dtype", "layout", "device", "pin_memory")
 _EMPTY = ("empty", "empty_like", "empty_strided", "empty_permuted")
 _SEVERAL_VIEWS = (
     aten.split,
@@ -241,6 +262,11 @@ def _is_factory(op: OpOverload) -> bool:
     return not takes_tensors and any(x.name == "device" for x in parameters)
 
 
+def _refuse_storage(_storage: Any, location: str) -> None:
+    if location.startswith("lazy"):
+        raise UnsupportedError('load onto the CPU, and then use .to("lazy") or load_state_dict')
+
+
 def register() -> list[torch.library.Library]:
     """The device works for as long as these libraries live."""
 
@@ -250,9 +276,11 @@ def register() -> list[torch.library.Library]:
     LazyTensor.dispatch = dispatch
     # Checkpointing looks for a device's own generators in such a module. This one has none.
     vars(torch).setdefault("lazy", types.ModuleType("torch.lazy"))
+    torch.serialization.register_package(29, lambda _: None, _refuse_storage)
     others, ops = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     others.fallback(kernel, "Lazy")
     factories = {*filter(_is_factory, RULES), aten.empty.memory_format, aten.empty_strided.default}
+    factories |= {aten.kaiser_window.beta, aten.range.step}  # PyTorch's own need the CPU.
     for op in (*factories, aten._copy_from.default):
         if not compat.is_composite(op):
             ops.impl(op, functools.partial(kernel, op), "Lazy")

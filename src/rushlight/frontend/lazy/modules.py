@@ -6,31 +6,49 @@ one for every name, which unties tied weights and leaves an optimiser with the o
 
 from __future__ import annotations
 
-import contextlib
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
+from rushlight.errors import UnsupportedError
+from rushlight.frontend import compat
 from rushlight.frontend.lazy.tensor import LazyTensor, users_attributes
 
 
-def keeping_parameters(convert: Callable[[], Any], slots: list[tuple[dict[str, Any], str]]) -> Any:
-    """`slots` are where the module and all within it hold their parameters and buffers."""
-    before = [table[name] for table, name in slots]
+def keeping_parameters(convert: Callable[[], Any], tables: list[Any], moved: dict[int, Any]) -> Any:
+    """`tables` hold a module's own parameters and buffers. All of one model share `moved`."""
+    before = [(table, name, x) for table in tables for name, x in table.items() if x is not None]
     result = convert()
-    moved: dict[int, torch.Tensor] = {}
-    for old, (table, name) in zip(before, slots, strict=True):
-        new = table.get(name)
-        if id(old) in moved:
-            table[name] = moved[id(old)]
-        elif new is not old and LazyTensor in (type(old), type(new)) and new is not None:
+    for table, name, old in before:
+        new = dict(table.items()).get(name)
+        if new is None or new is old or LazyTensor not in (type(old), type(new)):
+            continue
+        if nn.parameter.is_lazy(old):
+            table[name] = old
+            raise UnsupportedError(f"{name} has no size yet: run its module once before moving it")
+        if id(old) not in moved:
             vars(new).update(users_attributes(old))
-            if isinstance(old, nn.Parameter):
-                # This is refused while an autograd graph or a weak reference holds the parameter.
-                with contextlib.suppress(RuntimeError):
-                    torch.utils.swap_tensors(old, new)
-                    new = old
-            table[name] = moved[id(old)] = new
+            moved[id(old)] = (
+                old,
+                _in_place(name, old, new) if isinstance(old, nn.Parameter) else new,
+            )
+        table[name] = moved[id(old)][1]
     return result
+
+
+def _in_place(name: str, old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+    kept = old
+    try:
+        torch.utils.swap_tensors(old, new)
+    except RuntimeError:
+        kept = new
+        warnings.warn(
+            f"an autograd graph or torch.compile holds the parameter {name!r}, so moving it makes a"
+            " new one, which an optimiser that was made earlier will not update",
+            stacklevel=2,
+        )
+    compat.attach_hooks(kept, old)
+    return kept

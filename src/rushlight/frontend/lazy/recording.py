@@ -23,7 +23,7 @@ from rushlight.ir.shapes import dense_order
 aten = torch.ops.aten
 
 _LONGEST_CHAIN = 32
-_TAKE_CPU_TENSORS = ("index", "_unsafe_index", "_index_put", "_ctc_loss", "_pack_padded", "copy_")
+_TAKE_CPU_TENSORS = ("index", "_unsafe_index", "_index_put", "_ctc_loss", "copy_")
 """The ops that take tensors of any rank from the CPU, on other devices too."""
 
 
@@ -100,7 +100,8 @@ def record(
             if given[k] is not tensors[k]:
                 raise _two_devices(op, given[k])
     if plan.draws:  # Now, since the generator may be seeded again before the step runs.
-        seed = draw_seed(kwargs.get("generator"))
+        generators = (x for x in (*args, *kwargs.values()) if type(x) is torch.Generator)
+        seed = draw_seed(next(generators, None))
     if plan.sized_by_data:
         DEVICE.run(str(op))
     owners, made = [], []
@@ -157,7 +158,6 @@ def _checked_view(op: OpOverload, *args: Any) -> LazyTensor:
 def adopt(data: torch.Tensor) -> LazyTensor:
     """A lazy tensor on memory that nothing else uses."""
     shape, strides, owner = tuple(data.shape), data.stride(), Owner()
-    DEVICE.uploading(data.nbytes)
     if dense_order(shape, strides) is not None or not data.numel():
         return wrap(Place(Cell(owner, data), Meta(data.dtype, shape, strides)), owner)
     span = 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))

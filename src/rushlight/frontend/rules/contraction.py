@@ -21,7 +21,10 @@ def addmm(bias: Value, left: Value, right: Value, beta: Operand, alpha: Operand)
     result = ops.matmul(left, right)
     result = ops.mul(result, ops.as_value(alpha, result.dtype))
     if beta != 0:  # A bias scaled by zero is ignored, NaNs and all.
-        result = ops.add(result, ops.mul(ops.widen(bias), ops.as_value(beta, result.dtype)))
+        factor = ops.as_value(beta, result.dtype)
+        scaled = ops.mul(ops.widen(bias), factor)
+        known = isinstance(beta, int | float)
+        result = ops.add(result, scaled if known else ops.select(ops.eq(factor, 0), 0, scaled))
     return ops.convert(result, left.dtype)
 
 

@@ -11,8 +11,8 @@ from rushlight.ir.types import DType, Number
 
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "term": "*", "and": "&", "or": "|", "xor": "^"}
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
-_C_NAMES = {"round": "rint", "rem": "fmod"}
-_EXACT = ("neg", "abs", "min", "max", "floor", "ceil", "trunc", "round", "rem")
+C_NAMES = {"round": "rint", "rem": "fmod"}
+_EXACT = ("neg", "abs", "floor", "ceil", "trunc", "round", "rem")
 
 
 def register_type(dtype: DType) -> str:
@@ -100,4 +100,4 @@ def _on_floats(function: str, dtype: DType, operands: tuple[str, ...]) -> str:
             return f"tl.sqrt({listed})" if is_double else f"tl.sqrt_rn({listed})"
         case "abs" | "floor" | "ceil":
             return f"tl.{function}({listed})"
-    return f"libdevice.{_C_NAMES.get(function, function)}({listed})"
+    return f"libdevice.{C_NAMES.get(function, function)}({listed})"

@@ -39,10 +39,15 @@ class Launch:
     symbols: tuple[Symbol, ...]
     reached: tuple[Size, ...]
     """If all of these are small, 32 bits hold every index."""
+    stages: int
+    """How many turns of a loop have their operands in shared memory at once."""
 
-    @property
-    def warps(self) -> int:
-        return min(max(math.prod(self.tile) // 256, 1), 8 if math.prod(self.tile) > 4096 else 4)
+    def options(self, backend: str) -> dict[str, int | bool]:
+        """Every op rounds its result, and keeps a subnormal one, as in eager."""
+        points = math.prod(self.tile)
+        warps = min(max(points // 256, 1), 8 if points > 4096 else 4)
+        own = {"enable_reflect_ftz": False} if backend == "cuda" else {}
+        return {"num_warps": warps, "num_stages": self.stages, "enable_fp_fusion": False, **own}
 
 
 @dataclass(frozen=True)
@@ -91,5 +96,6 @@ def _launch(kernel: Kernel, functions: dict[str, str]) -> Launch:
     text = "\n".join(["(", *(f"    {x}" for x in parameters), "):", *evaluate.source.lines])
     kind = re.sub("(?<=.)(?=[A-Z])", "_", type(kernel.nests[0]).__name__.removesuffix("Nest"))
     name = functions.setdefault(text, f"{kind.lower()}_{len(functions)}")
+    stages = 2 if isinstance(kernel.nests[0], Contraction) else 1
     operands = tuple(evaluate.buffers), tuple(evaluate.symbols), tuple(evaluate.reached)
-    return Launch(name, grid, tuple(side.length for side in sides), *operands)
+    return Launch(name, grid, tuple(side.length for side in sides), *operands, stages)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from rushlight.ir import sizes
 from rushlight.ir.shapes import unflatten
-from rushlight.ir.sizes import Axis, Shape
+from rushlight.ir.sizes import Axis, Shape, Size
 from rushlight.loops.nests import Axes, extents
 from rushlight.targets.triton.evaluator import Evaluator
 from rushlight.targets.triton.source import Point, Term
@@ -52,6 +52,11 @@ def placed(sides: Sequence[Side], axes: Axes) -> list[tuple[Side, int | None]]:
     return list(found.items())
 
 
+def _bound(evaluate: Evaluator, size: Size, point: Point) -> str:
+    """Of a loop. Triton would take a large literal for unsigned, and compare it as signed."""
+    return (evaluate.index if sizes.known_le(size, 1 << 30) else evaluate.typed)(size, point).text
+
+
 def _start(block: str, side: Side) -> str:
     return block if side.length == 1 else f"{block} * {side.length}"
 
@@ -77,7 +82,7 @@ def programs(
             blocks, own = sizes.ceil_divide(side.extent, side.length), f"tl.program_id({k})"
             grid.append(sizes.minimum(blocks, _LONGEST_GRID))
             if not sizes.known_le(blocks, _LONGEST_GRID):
-                name, end = source.fresh("block"), evaluate.index(blocks, point)
+                name, end = source.fresh("block"), _bound(evaluate, blocks, point)
                 header = f"for {name} in range({own}, {end}, tl.num_programs({k}))"
                 stack.enter_context(source.block(header))
                 own = name
@@ -98,7 +103,7 @@ def starts_of(
     if side.blocks == 1 and side.length > 1:
         yield "0"
         return
-    last = end or evaluate.index(side.extent, point)
+    last = end or _bound(evaluate, side.extent, point)
     name, step = evaluate.source.fresh("start"), f", {side.length}" * (side.length > 1)
     with evaluate.source.block(f"for {name} in range(0, {last}{step})"):
         yield name if side.length > 1 else f"tl.cast({name}, INDEX)"

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from rushlight.ir.pointwise import FUNCTIONS
+from rushlight.targets.triton.arithmetic import C_NAMES
 
 INTERPRETED = not isinstance(tl.sum, triton.JITFunction)
 """Triton decides this as it is imported, by `TRITON_INTERPRET`."""
@@ -26,8 +27,7 @@ def _from_numpy(name: str) -> Any:
 
 
 if INTERPRETED:  # It has no libdevice, and calls a plain function much faster than one of its own.
-    _NAMES = {"round": "rint", "rem": "fmod"}
-    libdevice: Any = SimpleNamespace(**{_NAMES.get(x, x): _from_numpy(x) for x in FUNCTIONS})
+    libdevice: Any = SimpleNamespace(**{C_NAMES.get(x, x): _from_numpy(x) for x in FUNCTIONS})
     inlined: Any = lambda function: function  # noqa: E731
 else:
     from triton.language.extra import libdevice  # type: ignore[no-redef]  # noqa: F401
@@ -95,22 +95,25 @@ def combine_mul(a, b):
 
 
 @inlined
-def _divisor(b):
-    """Hardware may trap on a zero, and on the least integer divided by -1."""
-    flips = (b < 0) & (b + 1 == 0)
-    return tl.where((b == 0) | flips, 1, b).to(b.dtype), flips
+def _magnitude(x):
+    """Unsigned. Triton's compiler takes a dividend that counts upwards never to be negative."""
+    wide = tl.where(x < 0, -x, x).to(tl.uint64 if x.dtype.primitive_bitwidth == 64 else tl.uint32)
+    if x.dtype.primitive_bitwidth < 32:
+        wide = wide & ((1 << x.dtype.primitive_bitwidth) - 1)
+    return wide
 
 
 @inlined
 def integer_div(a, b):
-    divisor, flips = _divisor(b)
-    return tl.where(flips, -a, a // divisor)
+    """A zero divisor counts as one."""
+    quotient = (_magnitude(a) // tl.maximum(_magnitude(b), 1)).to(a.dtype)
+    return tl.where((a < 0) != (b < 0), -quotient, quotient)
 
 
 @inlined
 def integer_rem(a, b):
-    divisor, _ = _divisor(b)
-    return a % divisor
+    rest = (_magnitude(a) % tl.maximum(_magnitude(b), 1)).to(a.dtype)
+    return tl.where(a < 0, -rest, rest)
 
 
 @inlined

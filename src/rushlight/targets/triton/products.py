@@ -87,8 +87,8 @@ def contraction_kernel(
     return sides, programs
 
 
-def _widest(extent: Size) -> int:
-    return 128 if sizes.hint(extent) <= 128 else 64
+def _widest(extent: Size, dtype: DType) -> int:
+    return 128 if sizes.hint(extent) <= 128 and dtype is not DType.f64 else 64
 
 
 def attention_kernel(
@@ -97,7 +97,9 @@ def attention_kernel(
     """With an online softmax. The weights stay in f32, so that they round no more than eager's."""
     source, dtype, narrow = evaluate.source, nest.write.dtype, _narrow(nest.query, nest.key)
     queries, keys = _side((nest.query_axis,), 64), _side((nest.key_axis,), 32)
-    depth, values = (_side((x,), _widest(x.extent)) for x in (nest.depth_axis, nest.value_axis))
+    depth, values = (
+        _side((x,), _widest(x.extent, dtype)) for x in (nest.depth_axis, nest.value_axis)
+    )
     sides, start = [queries, values], Point((queries.length, values.length))
 
     def filled(stem: str, columns: int, value: float) -> str:

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from rushlight.errors import UnsupportedError
-from rushlight.ir.effects import Check
+from rushlight.ir.effects import SEED, Check
 from rushlight.ir.sizes import Symbol, evaluate, round_up
 from rushlight.loops.expressions import Buffer
 from rushlight.loops.nests import HostStep, LoopProgram
@@ -25,8 +25,6 @@ from rushlight.targets.triton.arithmetic import memory_dtype
 from rushlight.targets.triton.generate import Launch, Module
 
 _ALIGNMENT, _SMALL = 256, 1 << 28
-OPTIONS = {"enable_fp_fusion": False}
-"""Every op rounds its result, as in eager."""
 
 
 @functools.cache
@@ -86,21 +84,21 @@ class TritonProgram:
         self._constants: list[torch.Tensor] | None = None
         self._sized = functools.lru_cache(maxsize=256)(self._work_out)
 
-    def _work_out(self, *sizes: int) -> tuple[dict[Symbol, int], list[int], list[Any]]:
-        """The symbols, where each block of the arena starts, and each step's launcher or None."""
+    def _work_out(self, *sizes: int) -> tuple[list[int], list[Any]]:
+        """Where each block of the arena starts, and each step's launcher or None."""
         bound = dict(zip(self.symbols, sizes, strict=True))
         blocks = (evaluate(round_up(x, _ALIGNMENT), bound) for x in self._loops.memory.blocks)
         launchers = [isinstance(x, Launch) and self._launcher(x, bound) for x in self._steps]
-        return bound, [0, *itertools.accumulate(blocks)], launchers
+        return [0, *itertools.accumulate(blocks)], launchers
 
     def _launcher(self, step: Launch, bound: Mapping[Symbol, int]) -> Callable[..., Any] | None:
         grid, tl = tuple(evaluate(n, bound) for n in step.grid), _library().tl
         if not all(grid):
             return None
         small = all(abs(evaluate(size, bound)) < _SMALL for size in step.reached)
-        launch, sizes = self._kernels[step.name][grid], [bound[s] for s in step.symbols]
-        settings = {"INDEX": tl.int32 if small else tl.int64, "num_warps": step.warps, **OPTIONS}
-        return lambda pointers: launch(*pointers, *sizes, **settings)
+        options = step.options("hip" if torch.version.hip else "cuda")
+        index = tl.int32 if small else tl.int64
+        return functools.partial(self._kernels[step.name][grid], INDEX=index, **options)
 
     @contextlib.contextmanager
     def _on_device(self) -> Iterator[None]:
@@ -109,11 +107,13 @@ class TritonProgram:
             yield
 
     def run(self, sizes: Sequence[int], addresses: Sequence[int], thread_count: int) -> None:
-        (bound, starts, launchers), loops = self._sized(*sizes), self._loops
+        bound, loops = dict(zip(self.symbols, sizes, strict=True)), self._loops
+        starts, launchers = self._sized(*(0 if s is SEED else n for s, n in bound.items()))
         if self._constants is None:  # Not while compiling, when tensors may be fake.
             arrays = (np.frombuffer(x.tobytes(), np.uint8).copy() for x in loops.constants.values())
             self._constants = [torch.from_numpy(x).to(self._device) for x in arrays]
-        arena = torch.empty(starts[-1], dtype=torch.uint8, device=self._device)
+        # The launcher checks that even an empty block's address lies in some allocation.
+        arena = torch.empty(starts[-1] + 1, dtype=torch.uint8, device=self._device)
         at = dict(zip(loops.arguments, addresses, strict=True))
         at.update(zip(loops.constants, map(torch.Tensor.data_ptr, self._constants), strict=True))
         for buffer, home in loops.memory.homes.items():
@@ -124,7 +124,8 @@ class TritonProgram:
                 if isinstance(step, HostStep):
                     _on_host(step, arena, at, bound)
                 elif launch:
-                    launch([pointer(at[x], pointee(x)) for x in step.buffers])
+                    pointers = [pointer(at[x], pointee(x)) for x in step.buffers]
+                    launch(*pointers, *(bound[s] for s in step.symbols))
 
 
 def _on_host(
