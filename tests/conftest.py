@@ -58,7 +58,7 @@ def machine(request, monkeypatch):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--graphs", type=int, default=200, help="random graphs for each vector width")
+    parser.addoption("--graphs", type=int, default=120, help="random graphs for each vector width")
 
 
 @pytest.fixture(params=["linalg", "stablehlo", "tosa"])

@@ -269,7 +269,8 @@ def tosa_reference(text):
         _tosa_tool(
             "tosa_reference_model", "--test_desc=./test.json", "--tosa_level=NONE", folder=folder
         )
-        return [np.load(folder / f"{name}.npy") for name in outputs]
+        results = (np.load(folder / f"{name}.npy") for name in outputs)
+        return [x.view(DType.bf16.numpy) if x.dtype.kind == "V" else x for x in results]
 
     return run
 

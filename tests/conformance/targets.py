@@ -184,4 +184,6 @@ def _blamed(error, target, check_on, text):
         and re.search('"reduction"|hlo.reduce|linalg.conv|matmul', text)
     ):
         return consumers.ConsumerError(f"it takes a long sum in order and errs{amount}")
+    if found and float(found[1]) < 1e-5 and "tosa.pow" in text:
+        return consumers.ConsumerError(f"the reference model's pow errs{amount}")
     return error

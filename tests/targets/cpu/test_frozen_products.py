@@ -14,7 +14,7 @@ from rushlight.loops.nests import WinogradNest
 @pytest.mark.parametrize("frozen", [True, False])
 def test_random_products_agree_with_the_interpreter(frozen, machine, request):
     compile = functools.partial(WithFrozenInputs, frozen=[1]) if frozen else compile_for_cpu
-    for number in range(request.config.getoption("graphs") // (16 if frozen else 32)):
+    for number in range(request.config.getoption("graphs") // (10 if frozen else 20)):
         seed = number * 100 + machine.vector_bytes + frozen
         try:
             RandomProduct(seed).check(2, compile)

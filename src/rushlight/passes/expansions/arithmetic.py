@@ -123,7 +123,17 @@ def _atan2(y: Value, x: Value) -> Value:
     return select(is_negative(y), ops.neg(angle), angle)
 
 
+def _whole_power(base: Value, exponent: int) -> Value:
+    if exponent < 2:
+        return base if exponent == 1 else div(1, _whole_power(base, -exponent))
+    half = _whole_power(base, exponent // 2)
+    return mul(mul(half, half), base) if exponent % 2 else mul(half, half)
+
+
 def _power(base: Value, exponent: Value) -> Value:
+    # Consumers take `exp(exponent * log(base))`, which errs more than a few products do.
+    if (known := ops.uniform(exponent)) and known in range(-12, 13):
+        return _whole_power(base, int(known))
     size = absolute(base)
     finite = ops.and_(ops.lt(size, math.inf), ops.lt(absolute(exponent), math.inf))
     ordinary = ops.and_(finite, ops.gt(size, 0))
