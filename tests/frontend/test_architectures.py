@@ -91,7 +91,7 @@ ARCHITECTURES = {
         lambda: {"input_values": torch.randn(2, 40, 32)},
     ),
 }
-IN_EVERY_RUN = ("t5", "swin", "wav2vec2")
+IN_EVERY_RUN = ("wav2vec2",)
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,8 @@ SMALL = {
 }
 
 
-def assert_matches(function, calls, target="cpu"):
-    compiled = Compiled(function, target)
+def assert_matches(function, calls):
+    compiled = Compiled(function)
     with torch.no_grad():
         for args in calls:
             ours, eager = compiled(*args), function(*args)
@@ -42,9 +42,9 @@ def encoding(model):
     ],
     ids=lambda config: config.model_type,
 )
-def test_text_models(config, target):
+def test_text_models(config):
     model = transformers.AutoModel.from_config(config).eval()
-    assert_matches(encoding(model), padded_batches(), target)
+    assert_matches(encoding(model), padded_batches())
 
 
 @pytest.mark.parametrize(
@@ -55,10 +55,10 @@ def test_text_models(config, target):
     ],
     ids=lambda config: config.model_type,
 )
-def test_vision_models(config, target):
+def test_vision_models(config):
     model = transformers.AutoModel.from_config(config).eval()
     images = [(torch.randn(shape),) for shape in [(2, 3, 40, 48), (4, 3, 72, 32)]]
-    assert_matches(lambda image: model(image).last_hidden_state, images, target)
+    assert_matches(lambda image: model(image).last_hidden_state, images)
 
 
 @pytest.mark.pretrained

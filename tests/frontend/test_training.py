@@ -85,22 +85,30 @@ def compiled(model, **settings):
     return torch.compile(model, backend="rushlight", fullgraph=True, options=options, **settings)
 
 
-@pytest.mark.parametrize("kind", [ResNet, Transformer])
-def test_twenty_steps_follow_eager(kind):
+@pytest.mark.parametrize(
+    ("kind", "optimiser"),
+    [
+        (ResNet, "sgd"),
+        (Transformer, "adamw"),
+        pytest.param(ResNet, "adamw", marks=pytest.mark.slow),
+        pytest.param(Transformer, "sgd", marks=pytest.mark.slow),
+    ],
+)
+def test_twenty_steps_follow_eager(kind, optimiser):
     lazy.configure(target="cpu", fallback="error")
     torch.compiler.reset()
     first, batches = kind(), [kind.batch() for _ in range(20)]
-    for optimiser in OPTIMISERS:
-        eager, on_device, traced = (copy.deepcopy(first) for _ in range(3))
-        expected, _ = train(eager, eager, optimiser, batches)
-        losses, compilations = train(on_device.to("lazy"), on_device, optimiser, batches, "lazy")
-        assert losses == pytest.approx(expected, abs=1e-3) and compilations[2] == compilations[-1]
-        losses, _ = train(traced, compiled(traced), optimiser, batches)
-        assert losses == pytest.approx(expected, abs=1e-3)
-        for model in (on_device.cpu(), traced):
-            assert_same(list(model.buffers()), list(eager.buffers()), rtol=0, atol=1e-3)
+    eager, on_device, traced = (copy.deepcopy(first) for _ in range(3))
+    expected, _ = train(eager, eager, optimiser, batches)
+    losses, compilations = train(on_device.to("lazy"), on_device, optimiser, batches, "lazy")
+    assert losses == pytest.approx(expected, abs=1e-3) and compilations[2] == compilations[-1]
+    losses, _ = train(traced, compiled(traced), optimiser, batches)
+    assert losses == pytest.approx(expected, abs=1e-3)
+    for model in (on_device.cpu(), traced):
+        assert_same(list(model.buffers()), list(eager.buffers()), rtol=0, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_thirty_lengths_take_few_compilations():
     lazy.configure(target="cpu", fallback="error")
     eager, batches = Transformer(), [Transformer.batch(n + 4) for n in torch.randperm(30).tolist()]

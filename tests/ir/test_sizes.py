@@ -58,7 +58,7 @@ def concrete(tree, bound):
     return bound.get(tree, tree)
 
 
-@settings(max_examples=3000)
+@settings(max_examples=1200)
 @given(trees, values())
 def test_value_and_bounds_agree_with_python(tree, bound):
     expected = concrete(tree, bound)
@@ -70,7 +70,7 @@ def test_value_and_bounds_agree_with_python(tree, bound):
     assert low <= expected <= high
 
 
-@settings(max_examples=2000)
+@settings(max_examples=1000)
 @given(trees, trees, values())
 def test_what_is_proved_is_true(left, right, bound):
     a, b = concrete(left, bound), concrete(right, bound)

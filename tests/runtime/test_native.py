@@ -33,7 +33,7 @@ def cube():
 
 def test_the_threads_are_pytorchs_own():
     assert torch.backends.openmp.is_available()
-    assert threads.team(3)[1] == 3
+    assert threads.team() != 0
 
 
 @pytest.mark.parametrize("thread_count", [1, 2, 3, 7])
@@ -51,7 +51,7 @@ def test_a_forked_child_does_not_wait_for_its_parents_threads(cube):
     assert cube(200)
 
     def child():
-        assert threads.team(2)[1] == 1 and cube(60)
+        assert threads.team() == 0 and cube(200)
 
     process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
     process.start()

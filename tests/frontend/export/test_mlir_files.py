@@ -92,7 +92,9 @@ def load(kind, pretrained):
     return model, calls, {"input_ids": {1: LENGTH}, "use_cache": None}
 
 
-@pytest.mark.parametrize("kind", ["minilm", "resnet", "gpt2"])
+@pytest.mark.parametrize(
+    "kind", ["minilm", *(pytest.param(x, marks=pytest.mark.slow) for x in ("resnet", "gpt2"))]
+)
 @pytest.mark.parametrize("pretrained", [False, pytest.param(True, marks=pytest.mark.pretrained)])
 @torch.no_grad()
 def test_models_match_eager_on_real_consumers(kind, pretrained, tmp_path):

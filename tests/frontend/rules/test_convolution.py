@@ -76,5 +76,5 @@ def test_patches():
 def test_a_strided_transpose_multiplies_no_zeros(window, stride, padding, loop_programs):
     layer = torch.nn.ConvTranspose2d(4, 6, (window, 2), (stride, 1), (padding, 0), (1, 0), 2, False)
     (layer.weight.data,) = whole(layer.weight.shape)
-    check(lambda x: layer(x), whole((2, 4, 5, 6)), whole((3, 4, 8, 19)), **EXACT)
+    check(lambda x: layer(x), whole((3, 4, 8, 19)), dynamic=False, **EXACT)
     assert sum(bool(step.anchor) for step in loop_programs[0].steps) == min(window, stride)

@@ -47,13 +47,13 @@ def _cropped(x: Value, space: Shape) -> Value:
 def _transposed(op: Convolution, x: Value, weight: Value, space: Shape) -> Value:
     """The gradient of the input of `op`, which spans `space`, when `x` is that of its result."""
     window, none = weight.shape[2:], (0,) * len(space)
-    weight = _swap_within_groups(weight, op.groups)
+    weight = ops.reverse(_swap_within_groups(weight, op.groups), range(2, x.rank))
     steps = [n for n in op.strides if isinstance(n, int)]
-    fixed = all(isinstance(n, int) for n in (*window, *op.strides, *op.before))
+    # IREE cannot compile phases whose lengths vary.
+    fixed = all(isinstance(n, int) for n in (*space, *window, *op.strides, *op.before))
     if fixed and 1 < math.prod(steps) <= _MOST_PHASES and set(op.dilations) == {1}:
         return _in_phases(op, x, weight, space)
     x = spread(x, space, window, op.strides, op.dilations, op.before)
-    weight = ops.reverse(weight, range(2, x.rank))
     return apply(replace(op, strides=(1,) * len(space), before=none, after=none), x, weight)
 
 
@@ -73,16 +73,15 @@ def _in_phases(op: Convolution, x: Value, weight: Value, space: Shape, axis: int
         if not (taps := len(range(first, width, step))):
             phases.append(None)
             continue
-        filters = ops.reverse(ops.slice_axis(weight, axis, first, taps, step), [axis])
+        filters = ops.slice_axis(weight, axis, (width - 1 - first) % step, taps, step)
         others: list[Size] = [0] * (x.rank - 1 - axis)
         before, after = taps - 1 - shift, count + shift - x.shape[axis]
         image = pad_or_crop(x, [before, *others], [after, *others])
         phases.append(_in_phases(op, image, filters, space, axis + 1))
     like = next(filter(None, phases))
-    filled = (ops.unsqueeze(x or ops.full(like.shape, 0, like.dtype), axis + 1) for x in phases)
-    woven = ops.reshape(
-        ops.concat([*filled], axis + 1), ops.replaced(like.shape, axis, count * step)
-    )
+    woven = ops.full(ops.replaced(like.shape, axis, count * step), 0, like.dtype)
+    for phase, part in enumerate(phases):
+        woven = ops.update_axis(woven, part, axis, phase, step) if part else woven
     return ops.slice_axis(woven, axis, 0, space[axis - 2])
 
 
