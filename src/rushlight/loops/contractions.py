@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from rushlight.ir import sizes
@@ -12,6 +13,7 @@ from rushlight.loops.expressions import Apply, Expression, Load, unconverted
 from rushlight.loops.nests import (
     Axes,
     Contraction,
+    Kernel,
     axes_over,
     count,
     position,
@@ -76,9 +78,25 @@ def _streamed_columns(left: _Side, right: _Side, inner: Axes) -> _Side | None:
         if other.length <= FEW_ROWS and is_large and 1 in (side.step(*inner), side.step(side.own)):
             return side
     plain = left.step(*inner) == 1 and 1 in (right.step(*inner), right.step(right.own))
-    # Rows that vary may turn out to be few, and the other schedule is nearly as good for many.
-    many = isinstance(left.own, Axis) and sizes.known_le(_MANY_ROWS, left.own.extent)
-    return right if plain and many and right.length > 1 else None
+    return right if plain and left.length >= _MANY_ROWS and right.length > 1 else None
+
+
+def for_each_size(kernel: Kernel) -> list[Kernel]:
+    """Rows that are many as a rule may turn out to be few. Then the other operand should stay."""
+    nest = kernel.anchor
+    if type(nest) is not Contraction or not nest.rows_stay or len(nest.inner) > 1:
+        return [kernel]
+    margin, (column,), right = nest.row.extent - _MANY_ROWS, nest.columns, unconverted(nest.right)
+    varies = sizes.hint(margin) >= 0 and not sizes.known_le(0, margin)
+    if not (varies and isinstance(right, Load) and run_stride(right, nest.inner) == 1):
+        return [kernel]
+    if run_stride(right, [column]) is None:
+        return [kernel]
+    turned = replace(
+        nest, row=column, columns=(nest.row,), left=nest.right, right=nest.left, rows_stay=False
+    )
+    few = replace(kernel, nests=(turned, *kernel.nests[1:]), margin=-1 - margin)
+    return [replace(kernel, margin=margin), few]
 
 
 def matmul(nests: NestBuilder, result: Value) -> None:

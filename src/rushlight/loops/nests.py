@@ -219,6 +219,8 @@ class Kernel:
     local: frozenset[Buffer] = frozenset()
     """The buffers that no other step reads, which need no memory."""
     tiling: Tiling = Tiling()
+    margin: Size = 0
+    """It runs only at the sizes where this is not negative."""
 
     @property
     def anchor(self) -> Contraction | AttentionNest | None:

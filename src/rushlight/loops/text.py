@@ -95,7 +95,7 @@ def kernel_text(kernel: n.Kernel, name: Namer, sources: bool = False) -> str:
         (", tiled across", kernel.tiling.across),
     ):
         head += "" if axis is None else f"{label} {axis}"
-    lines = [head]
+    lines = [head if kernel.margin == 0 else f"{head}; if {kernel.margin} >= 0"]
     for nest in kernel.nests:
         per_row = (
             isinstance(nest, n.Computation) and kernel.columns and not kernel.spans_columns(nest)

@@ -12,6 +12,7 @@ from dataclasses import replace
 from rushlight.ir import sizes
 from rushlight.ir.shapes import unflatten
 from rushlight.ir.sizes import Axis, FloorDiv, Mod, Size, Symbol
+from rushlight.loops.contractions import for_each_size
 from rushlight.loops.dependences import Indexed, reads, written_by
 from rushlight.loops.expressions import Expression, Substitution, walk
 from rushlight.loops.nests import (
@@ -40,6 +41,8 @@ def shape_loops(program: LoopProgram) -> LoopProgram:
 
 def tile(program: LoopProgram) -> LoopProgram:
     """For a target that works in vectors."""
+    steps = (for_each_size(x) if isinstance(x, Kernel) else [x] for x in program.steps)
+    program = replace(program, steps=tuple(itertools.chain(*steps)))
     return _each_kernel(
         shape_loops(program), lambda kernel: replace(kernel, tiling=_choose(kernel))
     )

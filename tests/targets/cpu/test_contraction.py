@@ -124,3 +124,13 @@ def test_a_depthwise_convolution_of_a_broadcast_row_sees_its_padding():
 def test_a_window_of_one_is_not_taken_for_panels(dtype):
     calls = ((torch.randint(9, (2, 8, n)), torch.randint(9, (12, 8, 1))) for n in (5, 40))
     check(F.conv1d, *((x.to(dtype), weight.to(dtype)) for x, weight in calls))
+
+
+def test_rows_that_vary_get_a_schedule_for_few_and_one_for_many(loop_programs):
+    def function(x, total):
+        return total.add_(layer(x).relu())
+
+    layer = torch.nn.Linear(40, 50)
+    calls = ((torch.randn(n, 40), torch.randn(n, 50)) for n in (200, 3, 127, 128))
+    check(function, *calls, target="cpu")
+    assert [step.anchor.rows_stay for step in loop_programs[0].steps] == [True, False]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from rushlight.ir import sizes
 from rushlight.ir.sizes import Size, Symbol
 from rushlight.loops.dependences import buffers_of
 from rushlight.loops.expressions import Buffer
@@ -100,4 +101,5 @@ class Kernels:
             case _:
                 fused_kernel(evaluate, kernel, tasks)
         b.finish()
+        tasks.count *= sizes.clamp(kernel.margin + 1, 0, 1)
         return KernelFunction(name, tasks, evaluate.scratch_bytes)
