@@ -1,7 +1,7 @@
 """A compilation's stages, in order, from the Graph on."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -35,6 +35,13 @@ from rushlight.targets.cpu.entry import generate
 from rushlight.targets.cpu.machine import Machine, host
 from rushlight.targets.reference import ReferenceProgram
 from rushlight.targets.triton import generate as triton
+
+PASSES: dict[str, Callable[[Graph], Graph]] = {
+    "simplify": simplify,
+    "attention": recognise_attention,
+    "expand": functools.partial(expand, claims=claims),
+}
+"""Those of the CPU's that can be run alone, by name."""
 
 
 def compile_graph(

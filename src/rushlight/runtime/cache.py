@@ -42,7 +42,7 @@ def key_of(*parts: bytes) -> str:
     return digest.hexdigest()
 
 
-def _folder() -> Path:
+def private_folder() -> Path:
     """Its entries are run, so it must be one that nobody else can write to."""
     user = os.getuid()
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
@@ -61,7 +61,7 @@ def _checksum(key: str, content: bytes) -> bytes:
 
 def read(key: str) -> bytes | None:
     try:
-        data = (path := _folder() / key).read_bytes()
+        data = (path := private_folder() / key).read_bytes()
     except OSError:
         return None
     if data[:_CHECKSUM_BYTES] != _checksum(key, data[_CHECKSUM_BYTES:]):
@@ -73,19 +73,22 @@ def read(key: str) -> bytes | None:
 
 def write(key: str, content: bytes) -> None:
     with contextlib.suppress(OSError, InputError):
-        folder = _folder()
+        folder = private_folder()
         with replacing(folder / key) as scratch:
             scratch.write_bytes(_checksum(key, content) + content)
-        _trim(folder)
+        trim(folder, MOST_BYTES)
 
 
-def _trim(folder: Path) -> None:
+def trim(folder: Path, most_bytes: int) -> list[int]:
+    """Gives the size of each entry that is left."""
     entries = []
     for entry in os.scandir(folder):
         with contextlib.suppress(OSError):  # Another process may be trimming too.
             entries.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
-    excess = sum(size for _, size, _ in entries) - MOST_BYTES
-    for _, size, path in sorted(entries):
-        if excess > 0:
-            Path(path).unlink(missing_ok=True)
-            excess -= size
+    entries.sort(reverse=True)
+    excess = sum(size for _, size, _ in entries) - most_bytes
+    while excess > 0:
+        _, size, path = entries.pop()
+        Path(path).unlink(missing_ok=True)
+        excess -= size
+    return [size for _, size, _ in entries]

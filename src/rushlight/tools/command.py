@@ -1,0 +1,195 @@
+"""The `rushlight` command. Only `export` and `compile` import PyTorch."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+import rushlight
+from rushlight.errors import InputError, InternalError, RushlightError, UnsupportedError
+
+Report = tuple[dict[str, Any], str]
+"""What a command has to say, for a program and for a person."""
+_FILE = click.Path(path_type=Path)
+_FAILED, _UNSUPPORTED, _BUG = 1, 3, 4
+
+
+@click.group()
+@click.version_option(package_name="rushlight")
+def main() -> None:
+    """Compile, run and inspect PyTorch models."""
+
+
+def _command(function: Callable[..., Report]) -> click.Command:
+    """It prints its report, or one message that names what went wrong."""
+
+    @click.option(
+        "--json", "as_json", is_flag=True, help="Print the result, or the error, as JSON."
+    )
+    @functools.wraps(function)
+    def run(as_json: bool, **arguments: Any) -> None:
+        try:
+            data, text = function(**arguments)
+        except (RushlightError, IndexError, RuntimeError, ArithmeticError, MemoryError) as error:
+            problem = {"error": type(error).__name__, "message": str(error)}
+            click.echo(json.dumps(problem) if as_json else f"rushlight: {error}", err=not as_json)
+            is_bug, is_unsupported = (
+                isinstance(error, x) for x in (InternalError, UnsupportedError)
+            )
+            sys.exit(_BUG if is_bug else _UNSUPPORTED if is_unsupported else _FAILED)
+        click.echo(json.dumps(data) if as_json else text)
+
+    return main.command(function.__name__.removeprefix("_"))(run)
+
+
+@contextlib.contextmanager
+def _progress(work: str) -> Iterator[None]:
+    start, shown = time.perf_counter(), sys.stderr.isatty()
+    click.echo(f"{work}... " * shown, nl=False, err=True)
+    try:
+        yield
+    finally:
+        click.echo(f"{time.perf_counter() - start:.1f} s" * shown, nl=shown, err=True)
+
+
+def _program(model: Path, keep: tuple[str, ...] = ()) -> Any:
+    with _progress(f"Reading {model}"):
+        try:
+            return rushlight.export(model, keep=keep)
+        except ModuleNotFoundError as error:
+            raise UnsupportedError(f"reading a .pt2 file needs {error.name}") from None
+
+
+def _wrote(path: Path) -> Report:
+    size = path.stat().st_size
+    return {"path": str(path), "bytes": size}, f"Wrote {path} ({size:,} bytes)"
+
+
+@_command
+@click.argument("model", type=_FILE)
+@click.option(
+    "--dialect",
+    "-d",
+    type=click.Choice(["linalg", "stablehlo", "tosa", "torch", "graph"]),
+    required=True,
+)
+@click.option("--output", "-o", type=_FILE, required=True)
+@click.option("--inline-weights", is_flag=True, help="In the text, and not in a .safetensors file.")
+@click.option("--keep", multiple=True, help="An op to keep whole, such as aten.gelu.")
+def _export(
+    model: Path, dialect: str, output: Path, inline_weights: bool, keep: tuple[str, ...]
+) -> Report:
+    """Write a .pt2 file as MLIR, or as Rushlight's Graph."""
+    from rushlight.files import replacing
+
+    program = _program(model, keep)
+    with _progress(f"Writing {dialect}"):
+        if dialect == "graph" or inline_weights:
+            text = f"{program}\n" if dialect == "graph" else program.to_mlir(dialect)
+            with replacing(output) as scratch:
+                scratch.write_text(text, encoding="utf-8")
+        else:
+            program.save_mlir(output, dialect)
+    return _wrote(output)
+
+
+@_command
+@click.argument("model", type=_FILE)
+@click.option("--output", "-o", type=_FILE, required=True)
+def _compile(model: Path, output: Path) -> Report:
+    """Compile a .pt2 file into one that runs without PyTorch."""
+    program = _program(model)
+    with _progress("Compiling"):
+        program.compile().save(output)
+    return _wrote(output)
+
+
+def _call(executable: Path, inputs: tuple[Path, ...]) -> Callable[[], Any]:
+    from rushlight.tools.tensors import read_arguments
+
+    args, kwargs = read_arguments(inputs)
+    with _progress(f"Loading {executable}"):
+        return functools.partial(rushlight.load(executable), *args, **kwargs)
+
+
+@_command
+@click.argument("executable", type=_FILE)
+@click.argument("inputs", type=_FILE, nargs=-1)
+@click.option("--output", "-o", type=_FILE, help="A .npz or .safetensors file for the results.")
+def _run(executable: Path, inputs: tuple[Path, ...], output: Path | None) -> Report:
+    """Run a compiled file, on .npy files by position, or .npz and .safetensors by name."""
+    from rushlight.tools.tensors import named_results, write_results
+
+    arrays = dict(named_results(_call(executable, inputs)()))
+    if output:
+        write_results(output, arrays)
+    types = {name: {"dtype": x.dtype.name, "shape": list(x.shape)} for name, x in arrays.items()}
+    form = "{0}: {1.dtype}{2}" if output else "{0}: {1.dtype}{2}\n{1}"
+    lines = (form.format(name, x, list(x.shape)) for name, x in arrays.items())
+    return {"results": types}, "\n".join(lines)
+
+
+@_command
+@click.argument("executable", type=_FILE)
+@click.argument("inputs", type=_FILE, nargs=-1)
+@click.option("--seconds", type=click.FloatRange(0), default=2.0, show_default=True)
+def _bench(executable: Path, inputs: tuple[Path, ...], seconds: float) -> Report:
+    """Time a compiled file's calls."""
+    call, times = _call(executable, inputs), list[float]()
+    call()
+    with _progress("Timing"):
+        end = time.perf_counter() + seconds
+        while (start := time.perf_counter()) < end or len(times) < 3:
+            call()
+            times.append((time.perf_counter() - start) * 1e3)
+    data = {"calls": len(times), "median_ms": statistics.median(times), "least_ms": min(times)}
+    return data, "{median_ms:.3f} ms a call, and {least_ms:.3f} at best, over {calls} calls".format(
+        **data
+    )
+
+
+@_command
+@click.argument("file", type=click.Path(allow_dash=True))
+@click.option(
+    "--pass", "-p", "names", type=click.Choice(["simplify", "attention", "expand"]), multiple=True
+)
+def _opt(file: str, names: tuple[str, ...]) -> Report:
+    """Read a Graph's text, run passes in the order given, and print it."""
+    from rushlight.ir.parse import parse_graph
+    from rushlight.ir.verify import verify
+    from rushlight.pipeline import PASSES
+
+    try:
+        with click.open_file(file, encoding="utf-8") as source:
+            graph = parse_graph(source.read())
+    except (OSError, UnicodeDecodeError) as error:
+        raise InputError(
+            f"cannot read {file}: {getattr(error, 'strerror', 'it is not text')}"
+        ) from None
+    for name in names:
+        graph = verify(PASSES[name](graph))
+    return {"graph": str(graph)}, str(graph)
+
+
+@_command
+@click.option("--clear", is_flag=True, help="Remove every entry first.")
+def _cache(clear: bool) -> Report:
+    """Show where compiled code is kept, and how much there is."""
+    from rushlight.runtime import cache
+
+    try:
+        folder = cache.private_folder()
+        sizes = cache.trim(folder, 0 if clear else cache.MOST_BYTES)
+    except OSError as error:
+        raise InputError(f"there is no cache: {error}") from None
+    data = {"folder": str(folder), "entries": len(sizes), "bytes": sum(sizes)}
+    return data, "{folder}: {entries} entries, {bytes:,} bytes".format(**data)

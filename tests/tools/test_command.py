@@ -1,0 +1,86 @@
+import json
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import torch
+from click.testing import CliRunner
+
+from rushlight.tools.command import main
+
+
+class Model(torch.nn.Module):
+    def forward(self, x, index):
+        return {"picked": x.softmax(1)[index]}
+
+
+def run(*words, code=0):
+    result = CliRunner().invoke(main, words, catch_exceptions=False)
+    assert result.exit_code == code, result.output
+    return result.output
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder, args = tmp_path_factory.mktemp("command"), (torch.randn(4, 3), torch.arange(2))
+    shapes = {0: torch.export.Dim("rows")}, None
+    torch.export.save(torch.export.export(Model(), args, dynamic_shapes=shapes), folder / "a.pt2")
+    run("compile", str(folder / "a.pt2"), "-o", str(folder / "a.rush"))
+    np.save(folder / "x.npy", np.arange(21, dtype=np.float32).reshape(7, 3) % 4)
+    np.savez(folder / "index.npz", index=np.array([6, 1]))
+    safetensors.numpy.save_file({"index": np.array([7, 1])}, folder / "far.safetensors")
+    (folder / "junk.npy").write_bytes(b"junk")
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def within(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+
+
+def test_compile_run_and_bench():
+    printed = run("run", "a.rush", "x.npy", "index.npz", "-o", "out.safetensors", "--json")
+    assert json.loads(printed)["results"] == {
+        "output.picked": {"dtype": "float32", "shape": [2, 3]}
+    }
+    expected = Model()(torch.tensor(np.load("x.npy")), [6, 1])["picked"]
+    found = safetensors.numpy.load_file("out.safetensors")["output.picked"]
+    torch.testing.assert_close(torch.tensor(found), expected)
+    timed = json.loads(run("bench", "a.rush", "x.npy", "index.npz", "--seconds", "0", "--json"))
+    assert timed["calls"] == 3 and 0 < timed["least_ms"] <= timed["median_ms"]
+
+
+def test_export_and_opt(folder):
+    run("export", "a.pt2", "-d", "stablehlo", "-o", "a.mlir")
+    assert "stablehlo.exponential" in (folder / "a.mlir").read_text()
+    run("export", "a.pt2", "-d", "graph", "-o", "a.txt")
+    assert run("opt", "a.txt") == (folder / "a.txt").read_text()
+    assert "softmax(" in run("opt", "a.txt") and "softmax(" not in run(
+        "opt", "a.txt", "-p", "expand"
+    )
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("run a.rush x.npy", "index is missing"),
+        ("run a.rush gone.npy", "cannot read gone.npy: No such file"),
+        ("run a.rush junk.npy", "no .npy file of numbers"),
+        ("run a.rush x.npy x.npy", "index has the dtype f32"),
+        ("run a.rush x.npy far.safetensors", "out of"),
+        ("run a.pt2", "no saved executable"),
+        ("compile gone.pt2 -o b.rush", "cannot read gone.pt2"),
+        ("opt a.rush", "it is not text"),
+        ("opt junk.npy", "line 1: expected a primitive"),
+    ],
+)
+def test_a_mistake_gets_one_line(words, message):
+    (line,) = run(*words.split(), code=1).splitlines()
+    assert line.startswith("rushlight: ") and message in line
+
+
+def test_the_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("RUSHLIGHT_CACHE_DIR", str(tmp_path))
+    run("compile", "a.pt2", "-o", "b.rush")
+    counts = (json.loads(run("cache", "--json", *x))["entries"] for x in ([], ["--clear"], []))
+    assert [*map(bool, counts)] == [True, False, False]
