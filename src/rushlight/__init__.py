@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from rushlight.frontend.export.program import export
     from rushlight.frontend.export.torch_mlir import export_and_import
     from rushlight.loading import load
+    from rushlight.tools.verify import verify
 
 __all__ = [
     "FormatError",
@@ -20,12 +21,14 @@ __all__ = [
     "export",
     "export_and_import",
     "load",
+    "verify",
 ]
 
 _HOMES = {
     "export": "frontend.export.program",
     "export_and_import": "frontend.export.torch_mlir",
     "load": "loading",
+    "verify": "tools.verify",
 }
 """These are imported on first use, since they import PyTorch or LLVM."""
 

@@ -50,6 +50,11 @@ def test_compile_run_and_bench():
     assert timed["calls"] == 3 and 0 < timed["least_ms"] <= timed["median_ms"]
 
 
+def test_verify():
+    np.save("index.npy", np.array([6, 1]))
+    assert json.loads(run("verify", "a.pt2", "x.npy", "index.npy", "--json")) == {"checked": 2}
+
+
 def test_export_and_opt(folder):
     run("export", "a.pt2", "-d", "stablehlo", "-o", "a.mlir")
     assert "stablehlo.exponential" in (folder / "a.mlir").read_text()

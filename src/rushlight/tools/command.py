@@ -1,4 +1,4 @@
-"""The `rushlight` command. Only `export` and `compile` import PyTorch."""
+"""The `rushlight` command. Only those that read a .pt2 file import PyTorch."""
 
 from __future__ import annotations
 
@@ -155,6 +155,25 @@ def _bench(executable: Path, inputs: tuple[Path, ...], seconds: float) -> Report
     return data, "{median_ms:.3f} ms a call, and {least_ms:.3f} at best, over {calls} calls".format(
         **data
     )
+
+
+@_command
+@click.argument("model", type=_FILE)
+@click.argument("inputs", type=_FILE, nargs=-1)
+@click.option("--target", type=click.Choice(["cpu", "triton", "reference"]), default="cpu")
+def _verify(model: Path, inputs: tuple[Path, ...], target: str) -> Report:
+    """Find the first op of a .pt2 file that differs from eager, on .npy files."""
+    from rushlight.frontend.tensors import to_tensor
+    from rushlight.tools.tensors import read_arguments
+
+    args, kwargs = read_arguments(inputs)
+    if kwargs:
+        raise InputError("verify takes its inputs by position, as .npy files")
+    with _progress("Verifying"):
+        verdict = rushlight.verify(model, [*map(to_tensor, args)], target)
+    if not verdict:
+        raise InternalError(str(verdict))
+    return {"checked": verdict.checked}, str(verdict)
 
 
 @_command
