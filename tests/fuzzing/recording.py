@@ -27,6 +27,8 @@ class _Recording(TorchDispatchMode):
         return tree_map_only(torch.Tensor, lambda x: self.nodes[id(x)], tree)
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op is torch.ops.aten._local_scalar_dense.default:  # An index of rank 0, in its one call.
+            return op(*args)
         node = self.graph.call_function(op, *self.as_nodes((args, kwargs or {})))
         self.note(node, result := op(*args, **kwargs or {}))
         return result

@@ -78,3 +78,7 @@ def test_a_strided_transpose_multiplies_no_zeros(window, stride, padding, loop_p
     (layer.weight.data,) = whole(layer.weight.shape)
     check(lambda x: layer(x), whole((3, 4, 8, 19)), dynamic=False, **EXACT)
     assert sum(bool(step.anchor) for step in loop_programs[0].steps) == min(window, stride)
+
+
+def test_no_channels():
+    check(lambda x, weight: F.conv1d(x, weight), whole((2, 0, 7), (3, 0, 2)), dynamic=False)

@@ -109,6 +109,8 @@ def convolution(
     *,
     out: TensorType,
 ) -> Value:
+    if 0 in out.shape:  # With no channels, eager gives no features either.
+        return ops.full(out.shape, 0, out.dtype)
     op = _convolution(x.rank - 2, groups, stride, padding, dilation)
     result = _transposed(op, x, weight, out.shape[2:]) if transposed else apply(op, x, weight)
     if bias is not None:
