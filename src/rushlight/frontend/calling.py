@@ -21,7 +21,7 @@ from rushlight.ir.effects import SEED
 from rushlight.ir.graph import Node
 from rushlight.ir.sizes import Expr, Size, Symbol, evaluate
 from rushlight.ir.sizes import symbols as symbols_of
-from rushlight.runtime.program import Runnable, check_preconditions, may_overlap_itself
+from rushlight.runtime.program import Runnable, check_preconditions, may_overlap_itself, span_of
 from rushlight.runtime.staged import StagedProgram
 
 Reader = Callable[[Sequence[Any]], Any]
@@ -166,11 +166,8 @@ class Caller:
         if any(may_overlap_itself(*layouts[k]) for k in self.mutated):
             return None
         return [
-            0
-            if 0 in shape
-            else (1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True)))
-            * meta.dtype.itemsize
-            for (shape, strides), meta in zip(layouts, self._signature.inputs, strict=True)
+            span_of(*layout) * meta.dtype.itemsize
+            for layout, meta in zip(layouts, self._signature.inputs, strict=True)
         ]
 
     def surely_apart(self, args: Sequence[Any], tensors: list[torch.Tensor]) -> bool:

@@ -13,6 +13,7 @@ import numpy as np
 from rushlight.errors import InputError
 from rushlight.ir.types import Array, DType
 from rushlight.runtime.convention import Ints, by_name
+from rushlight.runtime.program import span_of
 
 _NAMES = {dtype.numpy_name for dtype in DType} | {"complex64", "complex128"}
 
@@ -50,8 +51,7 @@ class NumpyLibrary:
         return np.asarray(x)
 
     def empty(self, dtype: DType, shape: Ints, strides: Ints) -> tuple[Any, int]:
-        span = 1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
-        memory = np.empty((span if all(shape) else 0) * dtype.bytes + 64, np.uint8)
+        memory = np.empty(span_of(shape, strides) * dtype.bytes + 64, np.uint8)
         skipped, steps = -memory.ctypes.data % 64, [step * dtype.bytes for step in strides]
         array: Array = np.ndarray(shape, dtype.numpy, memory, skipped, steps)
         return array, array.ctypes.data

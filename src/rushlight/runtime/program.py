@@ -22,6 +22,13 @@ class Runnable(Protocol):
         """Takes the values of `symbols`, and the addresses of the inputs and the fresh outputs."""
 
 
+def span_of(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How many elements lie from a tensor's first to its last, gaps included."""
+    if 0 in shape:
+        return 0
+    return 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+
+
 def array_at(address: int, type: TensorType, strides: Shape, sizes: Mapping[Symbol, int]) -> Array:
     """The memory at an address as an array, which is valid for as long as that memory is."""
     shape = [evaluate(size, sizes) for size in type.shape]

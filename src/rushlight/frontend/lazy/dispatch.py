@@ -31,7 +31,6 @@ from rushlight.ir.graph import Source
 
 aten = torch.ops.aten
 Handler = Callable[[OpOverload, Any, Any], Any]
-_CPU = torch.device("cpu")
 
 
 def dispatch(op: OpOverload, args: Any, kwargs: Any) -> Any:
@@ -77,7 +76,7 @@ def _in_pytorch(op: OpOverload, args: Any, kwargs: Any) -> Any:
         if isinstance(x, LazyTensor):
             lent.append((read(x, str(op)), x))
             return lent[-1][0]
-        return _CPU if isinstance(x, torch.device) else x
+        return compat.CPU if isinstance(x, torch.device) else x
 
     def lazy(result: Any) -> Any:
         if not isinstance(result, torch.Tensor):
@@ -143,7 +142,7 @@ def _empty(op: OpOverload, args: Any, kwargs: Any) -> torch.Tensor:
     """PyTorch's own kernel chooses the strides. Pages that are never touched cost nothing."""
     device = kwargs.get("device") or LAZY
     with compat.plain_dispatch():
-        on = {"device": _CPU if device.type == "lazy" else device}
+        on = {"device": compat.CPU if device.type == "lazy" else device}
         data: torch.Tensor = op(*map(_stand_in, args), **kwargs | on)
     return adopt(data) if device.type == "lazy" else data
 

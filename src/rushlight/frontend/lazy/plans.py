@@ -24,7 +24,6 @@ from rushlight.ir.effects import SEED, Extern
 from rushlight.ir.shapes import dense_order
 from rushlight.runtime.program import check_preconditions
 
-_CPU = torch.device("cpu")
 FLOAT, INTEGER = Meta(torch.float64, (), ()), Meta(torch.int64, (), ())
 
 
@@ -125,7 +124,7 @@ def _blank(op: OpOverload, args: Any, kwargs: Any, lifts: bool) -> Plan:
             if type(x) is int and may_vary and abs(x) < 2**31:
                 return hole("numbers", x)
             if isinstance(x, torch.device):
-                return _CPU
+                return compat.CPU
             return None if isinstance(x, torch.Generator) else x
 
         return map_leaves(leaf, value)

@@ -19,6 +19,7 @@ from rushlight.frontend.lazy.tensor import LazyTensor, wrap
 from rushlight.frontend.tensors import draw_seed
 from rushlight.frontend.trace import Meta, leaves, written_positions
 from rushlight.ir.shapes import dense_order
+from rushlight.runtime.program import span_of
 
 aten = torch.ops.aten
 
@@ -160,9 +161,8 @@ def adopt(data: torch.Tensor) -> LazyTensor:
     shape, strides, owner = tuple(data.shape), data.stride(), Owner()
     if dense_order(shape, strides) is not None or not data.numel():
         return wrap(Place(Cell(owner, data), Meta(data.dtype, shape, strides)), owner)
-    span = 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
     with compat.plain_dispatch():
-        flat = data.as_strided([span], [1])
+        flat = data.as_strided([span_of(shape, strides)], [1])
     return as_strided(adopt(flat), shape, strides, 0)
 
 
