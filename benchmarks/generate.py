@@ -8,12 +8,12 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import limits
 import timing
 import torch
 import workloads
 
 from rushlight.frontend.backend import backend as rushlight_backend
+from rushlight.tools import ceilings
 
 PROMPT, TOKENS, CACHE = 32, 24, 128
 
@@ -77,7 +77,7 @@ def measured(dtype: str, inductor: bool, rounds: int) -> dict[str, Any]:
             time.sleep(timing.PAUSE_SECONDS)
             times[name].append(generate()[0])
         time.sleep(timing.PAUSE_SECONDS)
-        times["Reading"].append(size / limits.bandwidth(torch.get_num_threads()))
+        times["Reading"].append(size / ceilings.bandwidth(torch.get_num_threads()))
     ours, pairs = times["Rushlight"], zip(tokens["Rushlight"], tokens["Eager"], strict=True)
     return {
         "Dtype": dtype,

@@ -12,7 +12,6 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-import limits
 import timing
 import torch
 import workloads
@@ -20,6 +19,7 @@ from contenders import CONTENDERS
 from torch.utils.flop_counter import FlopCounterMode
 
 from rushlight.frontend import backend
+from rushlight.tools import ceilings
 
 TOLERANCE = 1e-4
 _ONNX = ("ONNX Runtime", "OpenVINO")
@@ -58,8 +58,8 @@ def _least_seconds(workload: workloads.Workload) -> float:
     }
     size, threads = sum(x.nbytes for x in (*read, *workload.args, result)), torch.get_num_threads()
     return max(
-        counter.get_total_flops() / limits.flops(threads),
-        size / limits.bandwidth(threads) * bool(read),
+        counter.get_total_flops() / ceilings.flops(threads),
+        size / ceilings.bandwidth(threads) * bool(read),
     )
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from rushlight.ir.types import DType, TensorType
-from rushlight.runtime.native import link
+from rushlight.runtime.native import Linked
 from rushlight.runtime.program import array_at
 from rushlight.targets.mlir.printer import element_type
 
@@ -120,7 +120,7 @@ def mlir_llvm(text):
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     machine = llvm.Target.from_default_triple().create_target_machine(opt=0, reloc="pic")
-    library = link(machine.emit_object(llvm.parse_assembly(lowered)), "_mlir_ciface_main")
+    linked = Linked(machine.emit_object(llvm.parse_assembly(lowered)), "_mlir_ciface_main")
     dtypes = {element_type(dtype, signless=True): dtype for dtype in reversed(DType)}
     signature = re.search(r"func.func @main.*\) -> \((.*)\) \{\n", text)[1]
     types = re.findall(r"tensor<((?:[0-9?]+x)*)(\w+)>", signature)
@@ -135,9 +135,7 @@ def mlir_llvm(text):
         ]
         words = np.zeros(sum(3 + 2 * axes.count("x") for axes, _ in types), np.int64)
         pointers = [x.ctypes.data for x in [words] * bool(types) + memrefs]
-        ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * len(pointers))(library["_mlir_ciface_main"])(
-            *pointers
-        )
+        ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * len(pointers))(linked.address)(*pointers)
         results, given = [], iter(words.tolist())
         for axes, element in types:
             _, address, offset = itertools.islice(given, 3)

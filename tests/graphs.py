@@ -17,7 +17,7 @@ from rushlight.ir.pointwise import widened
 from rushlight.ir.shapes import dense_strides
 from rushlight.ir.sizes import Symbol
 from rushlight.ir.types import DType, TensorType
-from rushlight.pipeline import compile_frozen, compile_graph
+from rushlight.pipeline import compile_graph, with_frozen
 
 _libc = ctypes.CDLL(None)
 
@@ -74,13 +74,14 @@ class WithFrozenInputs:
     """Runs like `compile_for_cpu(graph)`, with some inputs prepared anew for each call."""
 
     def __init__(self, graph, layout, frozen):
-        self._code, self._frozen = compile_frozen(graph, layout, frozen, "cpu", Dump()), frozen
+        self._parts, self._frozen = with_frozen(graph, layout, frozen, "cpu"), frozen
+        self._code = compile_for_cpu(self._parts.graph, self._parts.layout)
         self._inputs = len(graph.inputs)
 
     def run(self, sizes, addresses, threads):
-        arrays = self._code.prepare([addresses[k] for k in self._frozen], threads)
+        arrays = self._parts.prepare([addresses[k] for k in self._frozen], threads)
         addresses[self._inputs : self._inputs] = [x.ctypes.data for x in arrays]
-        self._code.each_call.run(sizes, addresses, threads)
+        self._code.run(sizes, addresses, threads)
 
 
 class RandomGraph:

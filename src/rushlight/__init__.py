@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from rushlight.frontend.export.program import export
     from rushlight.frontend.export.torch_mlir import export_and_import
     from rushlight.loading import load
+    from rushlight.tools.explain.measure import explain
     from rushlight.tools.verify import verify
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "InputError",
     "RushlightError",
     "UnsupportedError",
+    "explain",
     "export",
     "export_and_import",
     "load",
@@ -25,6 +27,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "explain": "tools.explain.measure",
     "export": "frontend.export.program",
     "export_and_import": "frontend.export.torch_mlir",
     "load": "loading",
@@ -34,6 +37,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "extend":
+        return importlib.import_module("rushlight.extend")
     if name not in _HOMES:
         raise AttributeError(f"module 'rushlight' has no attribute {name!r}")
     with uncollected():

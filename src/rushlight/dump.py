@@ -1,14 +1,37 @@
-"""`RUSHLIGHT_DUMP=dir`: the IR after every stage of a compilation, with its time."""
+"""The IR after every stage of a compilation, with its time, for `RUSHLIGHT_DUMP` and `explain`."""
 
+import contextlib
 import os
 import tempfile
 import time
+from collections.abc import Iterator
+from contextvars import ContextVar
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from rushlight.errors import InputError
 
 T = TypeVar("T")
+
+
+class Stage(NamedTuple):
+    name: str
+    result: Any
+    seconds: float
+
+
+_gathered: ContextVar[list[Stage] | None] = ContextVar("gathered", default=None)
+
+
+@contextlib.contextmanager
+def gathering() -> Iterator[list[Stage]]:
+    """The stages of all that this thread compiles meanwhile, which bypasses the cache."""
+    stages: list[Stage] = []
+    token = _gathered.set(stages)
+    try:
+        yield stages
+    finally:
+        _gathered.reset(token)
 
 
 class Dump:
@@ -16,6 +39,7 @@ class Dump:
 
     def __init__(self, wanted: bool = True) -> None:
         self._folder: Path | None = None
+        self._stages = _gathered.get() if wanted else None
         self._count = 0
         if wanted and (root := os.environ.get("RUSHLIGHT_DUMP")):
             try:
@@ -28,17 +52,19 @@ class Dump:
 
     @property
     def is_wanted(self) -> bool:
-        return self._folder is not None
+        return self._folder is not None or self._stages is not None
 
-    def stage(self, name: str, result: T, suffix: str = "txt") -> T:
-        """Record that a stage has just made `result`."""
-        if self._folder is not None:
-            milliseconds = (time.perf_counter() - self._since) * 1e3
+    def stage(self, name: str, result: T, suffix: str | None = "txt") -> T:
+        """Record that a stage has just made `result`. With no suffix, it gets no file."""
+        seconds = time.perf_counter() - self._since
+        if self._stages is not None:
+            self._stages.append(Stage(name, result, seconds))
+        if self._folder is not None and suffix:
             stem = f"{self._count:02}-{name}"
             content = result if isinstance(result, bytes) else f"{result}\n".encode()
             (self._folder / f"{stem}.{suffix}").write_bytes(content)
             with (self._folder / "times.txt").open("a", encoding="utf-8") as times:
-                times.write(f"{stem:<16}{milliseconds:10.1f} ms\n")
+                times.write(f"{stem:<16}{seconds * 1e3:10.1f} ms\n")
             self._count += 1
-            self._since = time.perf_counter()
+        self._since = time.perf_counter()
         return result

@@ -23,19 +23,23 @@ from rushlight.passes.attention import recognise_attention
 from rushlight.passes.expand import expand
 from rushlight.passes.freeze import freeze
 from rushlight.passes.simplify import simplify
-from rushlight.passes.split import is_barrier
+from rushlight.passes.split import is_barrier, needs_the_host
+from rushlight.reproducers import reproducing
 from rushlight.runtime import cache, objects
 from rushlight.runtime.arena import aligned
 from rushlight.runtime.executable import Blueprint
 from rushlight.runtime.native import Interface, NativeProgram
-from rushlight.runtime.program import Runnable
+from rushlight.runtime.program import Runnable, interpreted
 from rushlight.staging import compile_in_stages
+from rushlight.targets import foreign
 from rushlight.targets.cpu.assemble import assemble
 from rushlight.targets.cpu.entry import generate
+from rushlight.targets.cpu.header import Api
 from rushlight.targets.cpu.machine import Machine, host
-from rushlight.targets.reference import ReferenceProgram
+from rushlight.targets.cpu.standalone import standalone
 from rushlight.targets.triton import generate as triton
 
+_OUR_TARGETS = ("cpu", "triton", "reference")
 PASSES: dict[str, Callable[[Graph], Graph]] = {
     "simplify": simplify,
     "attention": recognise_attention,
@@ -47,25 +51,34 @@ PASSES: dict[str, Callable[[Graph], Graph]] = {
 def compile_graph(
     graph: Graph, layout: Layout, target: str, dump: Dump, device: str = "cpu"
 ) -> Runnable:
-    if any(map(is_barrier, graph.walk())):
-        return compile_in_stages(
-            _without_calls(graph),
-            layout,
-            functools.partial(compile_graph, target=target, dump=dump),
-        )
-    if target == "reference":
-        return ReferenceProgram(_simplified(graph, dump), layout)
-    if target == "triton":
-        from rushlight.targets.triton.program import TritonProgram  # It needs PyTorch.
+    ends_a_piece = is_barrier if target in _OUR_TARGETS else needs_the_host
+    if any(map(ends_a_piece, graph.walk())):
+        piece = functools.partial(compile_graph, target=target, dump=dump)
+        return compile_in_stages(_without_calls(graph), layout, ends_a_piece, piece)
+    if target not in _OUR_TARGETS:
+        return foreign.compile_on(target, _simplified(_without_calls(graph), dump), layout)
+    with reproducing(compile_again, graph, layout, target):
+        if target == "reference":
+            return interpreted(_simplified(graph, dump), layout)
+        if target == "triton":
+            from rushlight.targets.triton.program import TritonProgram  # It needs PyTorch.
 
-        return TritonProgram(*for_triton(graph, layout, dump), device)
-    machine = host()
-    key = cache.key_of(*fingerprint(graph), repr((layout, machine)).encode())
-    if not dump.is_wanted and (found := cache.read(key)):
-        return NativeProgram(*objects.unpack(found, graph))
-    code, interface = _for_cpu(_simplified(graph, dump), layout, machine, dump)
-    cache.write(key, objects.pack(code, interface))
-    return NativeProgram(code, interface)
+            return TritonProgram(*for_triton(graph, layout, dump), device)
+        machine = host()
+        key = cache.key_of(*fingerprint(graph), repr((layout, machine)).encode())
+        if not dump.is_wanted and (found := cache.read(key)):
+            return NativeProgram(*objects.unpack(found, graph))
+        code, interface = _for_cpu(graph, layout, machine, dump)
+        cache.write(key, objects.pack(code, interface))
+        return dump.stage("program", NativeProgram(code, interface), suffix=None)
+
+
+def compile_again(graph: Graph, layout: Layout, target: str) -> object:
+    """For a reproducer."""
+    dump = Dump(wanted=False)
+    if target == "cpu":
+        return _for_cpu(graph, layout, host(), dump)
+    return for_triton(graph, layout, dump) if target == "triton" else _simplified(graph, dump)
 
 
 def _without_calls(graph: Graph) -> Graph:
@@ -77,13 +90,17 @@ def _simplified(graph: Graph, dump: Dump) -> Graph:
     return dump.stage("simplify", verify(simplify(graph)))
 
 
-def _for_cpu(graph: Graph, layout: Layout, machine: Machine, dump: Dump) -> tuple[bytes, Interface]:
-    graph = dump.stage("expand", verify(simplify(expand(recognise_attention(graph), claims))))
+def _loops_for_cpu(graph: Graph, layout: Layout, dump: Dump) -> LoopProgram:
+    graph = expand(recognise_attention(_simplified(graph, dump)), claims)
+    graph = dump.stage("expand", verify(simplify(graph)))
     loops = dump.stage("lower", lower(graph, layout, Appetite()))
     loops = dump.stage("fuse", fuse(loops))
     loops = dump.stage("tile", tile(loops))
-    loops = dump.stage("memory", plan_memory(loops))
-    module, interface = generate(loops, machine)
+    return dump.stage("memory", plan_memory(loops))
+
+
+def _for_cpu(graph: Graph, layout: Layout, machine: Machine, dump: Dump) -> tuple[bytes, Interface]:
+    module, interface = generate(_loops_for_cpu(graph, layout, dump), machine)
     dump.stage("llvm", module, suffix="ll")
     return dump.stage("object", assemble(module, machine), suffix="o"), interface
 
@@ -98,10 +115,9 @@ def for_triton(graph: Graph, layout: Layout, dump: Dump) -> tuple[LoopProgram, t
 
 
 @dataclass(frozen=True)
-class FrozenCode:
-    """Code that takes some prepared values after its inputs, and the code that prepares them."""
+class Frozen:
+    """A graph that takes some prepared values after its inputs, and the code that prepares them."""
 
-    each_call: Runnable
     graph: Graph
     layout: Layout
     _once: Runnable
@@ -112,34 +128,52 @@ class FrozenCode:
         self._once.run([], [*frozen_addresses, *(x.ctypes.data for x in arrays)], thread_count)
         return arrays
 
+    def held(self, weights: Sequence[Array], thread_count: int) -> list[Array]:
+        """What the graph takes after the arguments, if `weights` are the last of the originals."""
+        graph, prepared = self.graph, self.prepare([x.ctypes.data for x in weights], thread_count)
+        read = {*graph.outputs, *(x for node in graph.nodes for x in node.operands)}
+        arrays, unread = [*weights, *prepared], np.empty(0)  # A replaced weight can be freed.
+        pairs = zip(graph.inputs[len(graph.inputs) - len(arrays) :], arrays, strict=True)
+        return [array if value in read else unread for value, array in pairs]
 
-def compile_frozen(
-    graph: Graph, layout: Layout, frozen: Sequence[int], target: str, dump: Dump
-) -> FrozenCode:
+
+def with_frozen(
+    graph: Graph, layout: Layout, frozen: Sequence[int], target: str, machine: Machine | None = None
+) -> Frozen:
     """`frozen` are the positions, in order, of the inputs that never change."""
-    graph = _without_calls(graph)
-    parts = freeze(graph, frozen, host().panel_width if target == "cpu" else None)
+    panel_width = (machine or host()).panel_width if target == "cpu" else None
+    parts = freeze(_without_calls(graph), frozen, panel_width)
     types = tuple(value.type for value in parts.once.outputs)
     dense = tuple(dense_strides(type.shape) for type in types)
     once = Layout(tuple(layout.input_strides[k] for k in frozen), dense)
-    each_call = replace(layout, input_strides=layout.input_strides + dense)
-    return FrozenCode(
-        compile_graph(parts.each_call, each_call, target, dump),
+    preparer = target if target in _OUR_TARGETS else "cpu"
+    return Frozen(
         parts.each_call,
-        each_call,
-        compile_graph(parts.once, once, target, Dump(wanted=False)),
+        replace(layout, input_strides=layout.input_strides + dense),
+        compile_graph(parts.once, once, preparer, Dump(wanted=False)),
         types,
     )
+
+
+def _last(graph: Graph, weights: Sequence[Array]) -> range:
+    return range(len(graph.inputs) - len(weights), len(graph.inputs))
 
 
 def build(
     graph: Graph, layout: Layout, weights: Sequence[Array], target: str, threads: int, dump: Dump
 ) -> Blueprint:
     """For a graph whose last inputs are these weights, which never change."""
-    frozen = range(len(graph.inputs) - len(weights), len(graph.inputs))
-    code = compile_frozen(graph, layout, frozen, target, dump)
-    prepared, graph = code.prepare([x.ctypes.data for x in weights], threads), code.graph
-    read = {*graph.outputs, *(x for node in graph.nodes for x in node.operands)}
-    unread = np.empty(0)  # So that a weight which has been replaced can be freed.
-    kept = [x if graph.inputs[k] in read else unread for k, x in zip(frozen, weights, strict=True)]
-    return Blueprint(code.each_call, graph, code.layout, kept + prepared, objects.maker(host()))
+    frozen = with_frozen(graph, layout, _last(graph, weights), target)
+    code = compile_graph(frozen.graph, frozen.layout, target, dump)
+    held = frozen.held(weights, threads)
+    return Blueprint(code, frozen.graph, frozen.layout, held, objects.maker(host()))
+
+
+def for_c(
+    graph: Graph, layout: Layout, weights: Sequence[Array], api: Api, machine: Machine, threads: int
+) -> tuple[bytearray, str]:
+    """Likewise, as an object file and its header."""
+    frozen = with_frozen(graph, layout, _last(graph, weights), "cpu", machine)
+    held = frozen.held(weights, threads)
+    with reproducing(compile_again, frozen.graph, frozen.layout, "cpu"):
+        return standalone(_loops_for_cpu(frozen.graph, frozen.layout, Dump()), machine, api, held)

@@ -7,17 +7,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from rushlight.ir.control import If, While
-from rushlight.ir.effects import AsSize
-from rushlight.ir.graph import Graph, Layout, Value
+from rushlight.ir.effects import AsSize, Extern
+from rushlight.ir.graph import Graph, Layout, Node, Value, make_node
 from rushlight.ir.shapes import dense_strides
 from rushlight.ir.sizes import Shape, Symbol
 from rushlight.passes.split import split
-from rushlight.runtime.program import Runnable
+from rushlight.runtime.program import Runnable, interpreted
 from rushlight.runtime.staged import Branch, Code, Compute, Define, Loop, StagedProgram
 
 
 def compile_in_stages(
-    graph: Graph, layout: Layout, compile_piece: Callable[[Graph, Layout], Runnable]
+    graph: Graph,
+    layout: Layout,
+    is_barrier: Callable[[Node], bool],
+    compile_piece: Callable[[Graph, Layout], Runnable],
 ) -> StagedProgram:
     given = dict(zip(graph.inputs, layout.input_strides, strict=True))
 
@@ -29,7 +32,7 @@ def compile_in_stages(
         return Code(compile_piece(part, Layout(strides(reads), dense)), part.preconditions())
 
     steps: list[Compute | Define | Branch | Loop] = []
-    *pieces, last = split(graph)
+    *pieces, last = split(graph, is_barrier)
     for piece in pieces:
         if piece.makes or piece.graph.nodes:
             steps.append(Compute(code(piece.graph, piece.reads), piece.reads, piece.makes))
@@ -39,6 +42,13 @@ def compile_in_stages(
         match node.op:
             case AsSize(Symbol() as symbol):
                 steps.append(Define(symbol, node.operands[0], node.source))
+            case Extern():
+                call = make_node(node.op, *(Value(x.type) for x in node.operands))
+                alone = Graph.of(known, call.operands, call.results, [call])
+                places = Layout(strides(node.operands), strides(node.results))
+                steps.append(
+                    Compute(Code(interpreted(alone, places), {}), node.operands, node.results)
+                )
             case If():
                 condition, *reads = node.operands
                 sides = (Compute(code(side, reads), reads, node.results) for side in regions)

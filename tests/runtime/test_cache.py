@@ -82,7 +82,7 @@ def test_frozen_weights_are_those_of_each_instance(folder, loop_programs):
         for model in [*models, models[0]][fresh_process:]:
             compiled = torch.compile(model, backend="rushlight", fullgraph=True, options=options)
             assert_same(compiled(x), model(x))
-    each_call, _once = loop_programs
+    _once, each_call = loop_programs
     assert "exp" not in str(each_call) and "sqrt" not in str(each_call)
     for model in models:
         assert_same(rushlight.export(model, (x,)).compile()(x), model(x))

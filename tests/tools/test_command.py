@@ -89,3 +89,12 @@ def test_the_cache(monkeypatch, tmp_path):
     run("compile", "a.pt2", "-o", "b.rush")
     counts = (json.loads(run("cache", "--json", *x))["entries"] for x in ([], ["--clear"], []))
     assert [*map(bool, counts)] == [True, False, False]
+
+
+def test_explain_and_an_object_file(folder):
+    facts = json.loads(run("explain", "a.pt2", "--html", "a.html", "--json"))
+    assert "reduction" in [step["kind"] for step in facts["graphs"][0]["steps"]]
+    assert "softmax" in (folder / "a.html").read_text()
+    run("compile", "a.pt2", "-o", "arm.o", "--cpu", "neoverse-n1")
+    assert (folder / "arm.o").read_bytes()[18] == 183  # ELF's number for aarch64.
+    assert "arm_run(" in (folder / "arm.h").read_text()

@@ -16,7 +16,7 @@ from rushlight.dump import Dump
 from rushlight.errors import InputError, UnsupportedError
 from rushlight.frontend import compat, devices
 from rushlight.frontend.calling import Caller, OutOfReachError, symbol_readers
-from rushlight.frontend.capture import Capture
+from rushlight.frontend.capture import Capture, beyond_limits
 from rushlight.frontend.frozen import Prepared
 from rushlight.frontend.importer import import_trace
 from rushlight.frontend.options import Options
@@ -24,6 +24,7 @@ from rushlight.frontend.overlap import Overlap, find_overlaps
 from rushlight.frontend.recorder import Recorder
 from rushlight.frontend.rules import RULES
 from rushlight.frontend.symbols import Symbols
+from rushlight.frontend.tensors import profiled
 from rushlight.frontend.trace import NeedsAotError, Unsupported, leaves
 from rushlight.garbage import uncollected
 from rushlight.ir.graph import sizes_within
@@ -40,6 +41,9 @@ def backend(
 ) -> Callable[..., Any]:
     try:
         chosen = Options.parse(mode, options)
+        if excess := beyond_limits(module):
+            chosen.report([excess], whole_graph=True)
+            return module.forward
         if not _needs_autograd(module):
             with contextlib.suppress(NeedsAotError):
                 given = zip(inputs, module.graph.find_nodes(op="placeholder"), strict=True)
@@ -153,15 +157,21 @@ class _Compilation:
             for k in self._frozen
             if not any(True for _ in sizes_within((graph.inputs[k].type, layout.input_strides[k])))
         )
+        preconditions = graph.preconditions()
         if frozen := [k for k in static if k not in signature.mutated and not overlaps]:
-            code = pipeline.compile_frozen(graph, layout, frozen, target, self._dump)
-            program, prepared = code.each_call, Prepared(code, frozen)
-        else:
+            parts = pipeline.with_frozen(graph, layout, frozen, target)
+            graph, layout, prepared = parts.graph, parts.layout, Prepared(parts, frozen)
+        try:
             program = pipeline.compile_graph(graph, layout, target, self._dump, device)
+        except UnsupportedError as error:  # Another package's target may lack a primitive.
+            lines = str(error).splitlines()
+            refused = [Unsupported(line.strip(), None) for line in lines[1:] or lines]
+            self._options.report(refused, whole_graph=True)
+            return None
         given = [symbol for overlap in overlaps for symbol in overlap.symbols]
         return Caller(
             program,
-            graph.preconditions(),
+            preconditions,
             signature,
             self._examples,
             self._symbols,
@@ -193,10 +203,10 @@ class _Compilation:
         def call(*args: Any) -> Any:
             if compat.has_tangents(args):
                 return _in_pytorch(self._module, self._options, _TANGENTS, args)
-            if shortcut:
+            if shortcut and not compat.is_profiling():
                 return shortcut(args)
             try:
-                results = run(args, [args[k] for k in positions] + attributes)
+                results = profiled(run)(args, [args[k] for k in positions] + attributes)
             except OutOfReachError as error:
                 return _in_pytorch(self._module, self._options, str(error), args)
             if final_grad_mode is not None:

@@ -34,6 +34,7 @@ from rushlight.frontend.trace import (
     map_leaves,
 )
 from rushlight.ir.graph import Source
+from rushlight.ir.limits import MOST_CALLS, MOST_REGIONS
 from rushlight.ir.sizes import symbols
 
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+)', re.MULTILINE)
@@ -79,6 +80,16 @@ def _name(node: fx.Node) -> str:
     return str(
         target if isinstance(target, compat.OpOverload) else getattr(target, "__name__", target)
     )
+
+
+def beyond_limits(module: fx.GraphModule, depth: int = 0) -> Unsupported | None:
+    """Says at once if a graph is too large, or too deeply nested, to be worth starting on."""
+    if len(module.graph.nodes) > MOST_CALLS:
+        return Unsupported(f"a graph of more than {MOST_CALLS:,} calls", None, True)
+    if depth > MOST_REGIONS:
+        return Unsupported(f"graphs nested more than {MOST_REGIONS} deep", None, True)
+    inner = (x for x in module.children() if isinstance(x, fx.GraphModule))
+    return next(filter(None, (beyond_limits(x, depth + 1) for x in inner)), None)
 
 
 class Capture:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import logging
 import re
 import threading
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -17,6 +19,7 @@ import torch._refs  # Importing it registers the decompositions that it holds.
 import torch.ao.quantization.fx._decomposed  # It defines the ops of quantised models.
 from torch._dispatch.python import enable_python_dispatcher
 from torch._higher_order_ops.wrap import wrap_with_autocast, wrap_with_set_grad_enabled
+from torch._library.custom_ops import CustomOpDef
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
@@ -26,7 +29,7 @@ from torch._subclasses.fake_tensor import (
     UnsupportedOperatorException,
     unset_fake_temporarily,
 )
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, profiler
 from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils import _pytree as pytree
@@ -74,6 +77,11 @@ empty_strided: Callable[..., torch.Tensor] = vars(torch._C._dynamo.guards)["_emp
 
 def schema(op: OpOverload) -> Any:
     return op._schema
+
+
+def as_operator(op: Any) -> Any:
+    """The op behind what `torch.library.custom_op` returns; anything else as it is."""
+    return op._opoverload if isinstance(op, CustomOpDef) else op
 
 
 def is_composite(op: OpOverload) -> bool:
@@ -342,6 +350,37 @@ def waited_for(result: torch.Tensor) -> Any:
 
 def share_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
     return bool(first.untyped_storage()._cdata == second.untyped_storage()._cdata)
+
+
+# Looking on
+
+
+def is_profiling() -> bool:
+    return profiler._is_profiler_enabled
+
+
+@contextlib.contextmanager
+def graph_breaks() -> Iterator[list[tuple[str, Sequence[traceback.FrameSummary]]]]:
+    """Afterwards, the list holds why Dynamo broke a graph meanwhile, and the user's stack there."""
+    from torch._dynamo.utils import graph_break_reasons as reasons
+
+    found: list[tuple[str, Sequence[traceback.FrameSummary]]] = []
+    count = len(reasons)
+    yield found
+    found += [(x.reason, x.user_stack) for x in reasons[count:]]
+
+
+def compiled_apart(function: Callable[..., Any], backend: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compile` at fixed sizes, which uses up none of the user's own recompilations."""
+    from torch._dynamo.eval_frame import OptimizedModule, innermost_fn
+
+    function = function._orig_mod if isinstance(function, OptimizedModule) else function
+    known = inspect.signature(torch.compile).parameters
+    settings: Any = {"isolate_recompiles": True} if "isolate_recompiles" in known else {}
+    compiled: Callable[..., Any] = torch.compile(
+        innermost_fn(function), backend=backend, dynamic=False, **settings
+    )
+    return compiled
 
 
 # Export

@@ -11,10 +11,9 @@ from rushlight.frontend.options import Options
 from rushlight.frontend.signature import Signature
 from rushlight.frontend.trace import Unsupported, leaves, map_leaves
 from rushlight.ir import ops
-from rushlight.ir.effects import Extern
 from rushlight.ir.graph import Graph
 from rushlight.ir.primitives import Scatter
-from rushlight.passes.split import is_barrier
+from rushlight.passes.split import needs_the_host
 
 _VENDORS = (
     "scaled_dot_product_attention",
@@ -43,7 +42,7 @@ def needing_the_host(
     found = [
         Unsupported(f"{what}, on a GPU", node.source, whole_graph=True)
         for node in graph.walk()
-        if isinstance(node.op, Extern) or is_barrier(node)
+        if needs_the_host(node)
         for what in [getattr(node.op, "name", "control flow or a size that depends on data")]
     ]
     if torch.are_deterministic_algorithms_enabled():

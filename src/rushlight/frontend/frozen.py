@@ -13,7 +13,7 @@ import torch
 
 from rushlight.frontend import compat
 from rushlight.ir.types import Array
-from rushlight.pipeline import FrozenCode
+from rushlight.pipeline import Frozen
 
 
 class _Kept(NamedTuple):
@@ -24,7 +24,7 @@ class _Kept(NamedTuple):
 
 
 class Prepared:
-    def __init__(self, code: FrozenCode, frozen: Sequence[int]) -> None:
+    def __init__(self, code: Frozen, frozen: Sequence[int]) -> None:
         self._code, self._frozen = code, frozen
         self._kept: dict[tuple[int, ...], _Kept] = {}
 

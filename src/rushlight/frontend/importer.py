@@ -19,6 +19,7 @@ from rushlight.frontend import compat
 from rushlight.frontend.decompositions import decompose, decomposition_for
 from rushlight.frontend.extern import extern_call, must_run
 from rushlight.frontend.recorder import Recorder
+from rushlight.frontend.reproducer import script_for
 from rushlight.frontend.rules import RULES
 from rushlight.frontend.rules.complex import complex_rule, involves_complex
 from rushlight.frontend.rules.registry import Context
@@ -48,6 +49,7 @@ from rushlight.ir.graph import (
 )
 from rushlight.ir.sizes import Symbol, symbols
 from rushlight.ir.types import DType
+from rushlight.reproducers import ReproducedError, reported
 
 
 def import_trace(
@@ -98,7 +100,16 @@ class _Importer:
     def graph(self, trace: Trace, inputs: Sequence[Value]) -> Graph:
         self.values.update(zip(trace.inputs, inputs, strict=False))
         for call in trace.calls:
-            self.add(call, call)
+            try:
+                self.add(call, call)
+            except InternalError as error:
+                if (
+                    isinstance(error, ReproducedError)
+                    or call.regions
+                    or call.op.namespace != "aten"
+                ):
+                    raise
+                raise reported(error, script_for(call)) from error
         return Graph.of((), inputs, [self.value(x) for x in trace.outputs], self.effects)
 
     def value(self, tensor: Tensor) -> Value:

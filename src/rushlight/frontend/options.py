@@ -16,6 +16,12 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
 _MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
 
+def _choices(option: str) -> tuple[Any, ...]:
+    from rushlight.targets import foreign
+
+    return (*_CHOICES[option], *(foreign.installed() if option == "target" else ()))
+
+
 def list_of(unsupported: Sequence[Unsupported]) -> str:
     lines = (item.what + (f", at {item.source}" if item.source else "") for item in unsupported)
     return "".join(f"\n  {line}" for line in dict.fromkeys(lines))
@@ -37,8 +43,8 @@ class Options:
         for name, value in (options or {}).items():
             if name not in _CHOICES:
                 raise InputError(f"unknown option {name!r}; the options are {', '.join(_CHOICES)}")
-            if value not in _CHOICES[name]:
-                choices = ", ".join(map(repr, _CHOICES[name]))
+            if value not in _CHOICES[name] and value not in (known := _choices(name)):
+                choices = ", ".join(map(repr, known))
                 raise InputError(f"the option {name!r} takes {choices}, not {value!r}")
         return Options(**options or {})
 

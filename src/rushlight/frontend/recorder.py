@@ -27,6 +27,7 @@ from rushlight.frontend.trace import (
     map_leaves,
     written_positions,
 )
+from rushlight.ir.limits import MOST_RANK
 from rushlight.ir.sizes import Expr
 
 aten = torch.ops.aten
@@ -74,6 +75,8 @@ class Recipe:
 def meta_of(tensor: torch.Tensor, symbols: Symbols, device: torch.device) -> Meta:
     if tensor.dtype not in DTYPES:
         raise CannotTraceError(f"a tensor of dtype {tensor.dtype}")
+    if tensor.dim() > MOST_RANK:
+        raise CannotTraceError(f"a tensor of more than {MOST_RANK} axes")
     if not compat.is_plain(tensor, device):
         kind = f"on {tensor.device}" if tensor.device != device else "that is not plain memory"
         raise CannotTraceError(f"a tensor {kind}")

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from rushlight.frontend import compat
 from rushlight.ir.types import Array, DType
 from rushlight.runtime import arena
 
+T = TypeVar("T")
 DTYPES = {
     torch.bool: DType.bool,
     torch.int8: DType.i8,
@@ -60,6 +62,15 @@ def strided_view(
     if base.dtype != dtype:
         return base.new_empty(0, dtype=dtype).set_(base.untyped_storage(), offset, shape, strides)
     return base.detach().as_strided(shape, strides, offset)
+
+
+def copies(tree: Any) -> Any:
+    return compat.pytree.tree_map_only(torch.Tensor, lambda x: x.detach().clone(), tree)
+
+
+def profiled(run: Callable[..., T]) -> Callable[..., T]:
+    """The function; or, while `torch.profiler` is on, one that shows up in it."""
+    return torch.profiler.record_function("rushlight")(run) if compat.is_profiling() else run
 
 
 def draw_seed(generator: torch.Generator | None = None) -> int:

@@ -78,7 +78,7 @@ class Trace:
 
         def name(leaf: Any) -> Any:
             if isinstance(leaf, Tensor):
-                return _Text(names.setdefault(leaf, f"%{len(names)}"))
+                return Verbatim(names.setdefault(leaf, f"%{len(names)}"))
             return getattr(leaf, "expression", leaf)
 
         def define(tensor: Tensor | None) -> str:
@@ -94,7 +94,9 @@ class Trace:
         return "\n".join([*lines, f"return {', '.join(map(name, self.outputs))}"])
 
 
-class _Text(str):
+class Verbatim(str):
+    """Text that stands without quotes when a container is printed."""
+
     __repr__ = str.__str__
 
 

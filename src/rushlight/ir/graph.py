@@ -13,6 +13,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, cast
 
 from rushlight.errors import InternalError
+from rushlight.ir.shapes import dense_strides
 from rushlight.ir.sizes import Expr, Shape, Size, Symbol, bounds, known_le, symbols
 from rushlight.ir.types import Array, DType, TensorType
 
@@ -242,3 +243,8 @@ class Layout:
     """For the first outputs, which are written to fresh memory."""
     mutated: tuple[int, ...] = ()
     """For each remaining output, the input whose memory receives it."""
+
+    @staticmethod
+    def dense(inputs: Iterable[Value], outputs: Iterable[Value]) -> Layout:
+        first, second = (tuple(dense_strides(x.shape) for x in side) for side in (inputs, outputs))
+        return Layout(first, second)

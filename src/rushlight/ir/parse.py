@@ -15,13 +15,13 @@ import numpy as np
 from rushlight.errors import FormatError
 from rushlight.ir import composites, control, effects, pointwise, primitives, sizes
 from rushlight.ir.graph import Graph, Node, Primitive, Source, Value, make_node
+from rushlight.ir.limits import MOST_AXES, MOST_NESTING, MOST_NODES, MOST_TERMS
 from rushlight.ir.sizes import Size, Symbol
 from rushlight.ir.text import snake_case
 from rushlight.ir.types import DType, TensorType
 from rushlight.ir.verify import verify
 
 T = TypeVar("T")
-MOST_AXES, MOST_NESTING, MOST_NODES, MOST_TERMS = 64, 64, 1 << 20, 256
 
 _TOKEN = re.compile(
     r'"(?:[^"\\\n]|\\.)*"|%\d{1,9}|\d{1,20}(?:\.\d{1,30})?(?:e[+-]?\d{1,3})?|\w+|//|\.\.|[^ \t\r]',

@@ -316,6 +316,12 @@ def evaluate(size: Size, values: Mapping[Symbol, int]) -> int:
     return sum(c * math.prod(evaluate(a, values) for a in atoms) for atoms, c in size.terms)
 
 
+def fits_64_bits(size: Size) -> bool:
+    """PyTorch leaves guards that compare a size with `sys.maxsize`, which always hold."""
+    parts = [size, *(side for op in operations(size) for side in (op.left, op.right))]
+    return all(abs(scale) < 2**62 for part in parts for _, scale in terms(part))
+
+
 def hint(size: Size) -> int:
     """A typical value. It may choose between correct schedules, and never what is correct."""
     try:

@@ -5,7 +5,7 @@ import json
 import re
 import textwrap
 
-from rushlight.ir.graph import Graph, Node, Value
+from rushlight.ir.graph import Graph, Node, Primitive, Value
 from rushlight.ir.pointwise import Map, widened
 from rushlight.ir.primitives import Constant
 from rushlight.ir.sizes import Expr
@@ -33,6 +33,10 @@ def snake_case(name: str) -> str:
     return re.sub(r"(?<!^)(?=[A-Z])", "_", name).lower()
 
 
+def name_of(op: Primitive) -> str:
+    return op.function if isinstance(op, Map) else snake_case(type(op).__name__)
+
+
 def _call(node: Node, operands: list[str]) -> str:
     match node.op:
         case Map(function):
@@ -41,9 +45,8 @@ def _call(node: Node, operands: list[str]) -> str:
             if 0 < array.size <= _LONGEST_PRINTED_CONSTANT:
                 return f"constant({widened(array).tolist()})"
             return f'constant("{array.tobytes().hex()}")'
-    name = snake_case(type(node.op).__name__)
     attributes = [f"{key}={_attribute(value)}" for key, value in node.op.attributes().items()]
-    return f"{name}({', '.join(operands + attributes)})"
+    return f"{name_of(node.op)}({', '.join(operands + attributes)})"
 
 
 def graph_text(graph: Graph, sources: bool = True) -> str:

@@ -44,7 +44,7 @@ def attention(nests: NestBuilder, node: Node, keep_log_sums: bool) -> None:
         safe=True,
         write=nests.allocate(result, strides).at(index),
         log_sums=nests.allocate(log_sums).at(index[:3]) if keep_log_sums else None,
-        source=nests.source,
+        origin=nests.origin,
     )
     nests.steps.append(nest)
 
@@ -74,6 +74,6 @@ def softmax_matmul(nests: NestBuilder, result: Value) -> None:
         safe=False,
         write=nests.allocate(result).at(index),
         log_sums=None,
-        source=nests.source,
+        origin=nests.origin,
     )
     nests.steps.append(nest)

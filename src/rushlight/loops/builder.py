@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rushlight.ir import sizes
-from rushlight.ir.graph import Source, Value
+from rushlight.ir.graph import Node, Value
 from rushlight.ir.primitives import Combiner, identity
 from rushlight.ir.shapes import dense_strides
 from rushlight.ir.sizes import Axis, Shape, Size
@@ -72,7 +72,7 @@ class NestBuilder:
         self.elements = Elements(self.stored)
         self.placed: dict[Value, Buffer] = {}
         """The output buffers that values should be computed straight into."""
-        self.source: Source | None = None
+        self.origin: Node | None = None
         self._temporaries = 0
 
     def temporary(self, dtype: DType, shape: Shape, strides: Shape | None = None) -> Buffer:
@@ -90,7 +90,7 @@ class NestBuilder:
         axes = in_memory_order(axes, target.offset)
         self.steps.append(
             Elementwise(
-                axes=axes, write=target, value=value, overwrites=overwrites, source=self.source
+                axes=axes, write=target, value=value, overwrites=overwrites, origin=self.origin
             )
         )
 
@@ -142,7 +142,7 @@ class NestBuilder:
                 combiner=combiner,
                 write=write,
                 value=element,
-                source=self.source,
+                origin=self.origin,
             )
         )
 
@@ -169,7 +169,7 @@ class NestBuilder:
                 combiner=combiner,
                 write=write,
                 value=value,
-                source=self.source,
+                origin=self.origin,
             )
         )
         return write, (part,)

@@ -145,6 +145,6 @@ def matmul(nests: NestBuilder, result: Value) -> None:
             right=converted(columns.element, dtype),
             rows_stay=rows_stay,
             write=write,
-            source=nests.source,
+            origin=nests.origin,
         )
     )

@@ -104,7 +104,7 @@ def _over_pixels(nests: NestBuilder, op: p.Convolution, result: Value) -> bool:
         right=converted(right, dtype),
         rows_stay=True,
         write=nests.allocate(result, strides).at((leading[0], feature, *place)),
-        source=nests.source,
+        origin=nests.origin,
     )
     if transformed:
         axes = tuple(Axis(f"w{k}", n) for k, n in enumerate((images, *x.shape[2:], x.shape[1])))
@@ -168,7 +168,7 @@ def _sliding(nests: NestBuilder, op: p.Convolution, result: Value) -> bool:
             right=converted(factor, result.dtype),
             rows_stay=False,
             write=nests.allocate(result, strides).at((image, feature, *place, row)),
-            source=nests.source,
+            origin=nests.origin,
         )
     )
     return True
@@ -221,6 +221,6 @@ def convolution(nests: NestBuilder, op: p.Convolution, result: Value) -> None:
             right=converted(pixel, result.dtype),
             rows_stay=False,
             write=write,
-            source=nests.source,
+            origin=nests.origin,
         )
     )

@@ -49,6 +49,7 @@ class _Group:
 
     order: int
     step: Kernel | HostStep
+    apart: tuple[Buffer, str] | None = None
     after: set[_Group] = field(default_factory=set)
     before: set[_Group] = field(default_factory=set)
 
@@ -80,17 +81,18 @@ def fuse(program: LoopProgram) -> LoopProgram:
         if overwritten or isinstance(step, HostStep):
             earlier.update(last_effect)
 
-        home = None
-        if isinstance(step, Kernel) and _may_join(step, in_pieces):
-            siblings = {group for d in found for group in users[d.buffer][-_SIBLINGS_TRIED:]}
-            for group in [*_latest_first(producers), *_latest_first(siblings - producers)]:
-                if isinstance(group.step, Kernel):
-                    joined = _joined(group.step, step, in_pieces, readers)
-                    if joined and not group.leads_to(earlier - {group}):
-                        home, group.step = group, joined
-                        break
+        home, apart = None, None
+        siblings = {group for d in found for group in users[d.buffer][-_SIBLINGS_TRIED:]}
+        for group in [*_latest_first(producers), *_latest_first(siblings - producers)]:
+            joined = _joined(group.step, step, in_pieces, readers)
+            if isinstance(joined, Kernel) and not group.leads_to(earlier - {group}):
+                home, group.step = group, joined
+                break
+            if apart is None and group in producers:
+                read = next(d.buffer for d in found if group in writers[d.buffer])
+                apart = read, joined if isinstance(joined, str) else "another step lies between"
         if home is None:
-            groups.append(home := _Group(len(groups), step))
+            groups.append(home := _Group(len(groups), step, apart))
 
         for group in earlier - {home}:
             home.after.add(group)
@@ -107,7 +109,7 @@ def fuse(program: LoopProgram) -> LoopProgram:
             return group.step
         temporary = set(group.step.written) - arguments - in_pieces
         local = frozenset(b for b in temporary if set(users[b]) <= {group})
-        return replace(group.step, local=local)
+        return replace(group.step, local=local, apart=group.apart)
 
     arguments = set(program.arguments)
     steps = map(finished, _scheduled(groups))
@@ -138,27 +140,39 @@ def _is_in_place_copy(kernel: Kernel, in_pieces: set[Buffer]) -> bool:
     return not in_pieces.isdisjoint(plain_copy(kernel) or ())
 
 
-def _may_join(kernel: Kernel, in_pieces: set[Buffer]) -> bool:
-    (nest,) = kernel.nests
-    if isinstance(nest, Elementwise):
-        updates_part = nest.overwrites and nest.write.buffer in in_pieces
-        return not updates_part and not _is_in_place_copy(kernel, in_pieces)
-    return isinstance(nest, Reduction)
+def _obstacle(host: Kernel, guest: Kernel, in_pieces: set[Buffer]) -> str | None:
+    """What keeps two kernels apart, however their axes correspond."""
+    (nest,) = guest.nests
+    if not isinstance(nest, Computation):
+        return "a product or an attention reads each operand many times"
+    if not all(isinstance(n, Elementwise | Reduction) for n in [nest, *host.computations]):
+        return "a scan, a sort or a scatter runs alone"
+    overwrites = isinstance(nest, Elementwise) and nest.overwrites
+    if overwrites and nest.write.buffer in in_pieces:
+        return "it updates a part of a tensor"
+    if _is_in_place_copy(guest, in_pieces) or _is_in_place_copy(host, in_pieces):
+        return "one of them copies a tensor that is updated in parts"
+    if len(host.nests) >= _MOST_NESTS:
+        return f"that kernel already has {_MOST_NESTS} loop nests"
+    if count(nest.axes + nest.inner) not in (count(host.rows), count(host.rows + host.columns)):
+        return "their loops have different lengths"
+    if isinstance(nest, Reduction) and host.anchor:
+        return "a reduction needs whole rows, and a product is made in tiles"
+    return None
 
 
 def _joined(
-    host: Kernel, guest: Kernel, in_pieces: set[Buffer], readers: Counter[Buffer]
-) -> Kernel | None:
-    """`host` with the one nest of `guest` added, if that is legal and likely to pay."""
-    (nest,) = guest.nests
-    assert isinstance(nest, Computation)
-    fusable = all(isinstance(n, Elementwise | Reduction) for n in host.computations)
-    if not fusable or len(host.nests) >= _MOST_NESTS or _is_in_place_copy(host, in_pieces):
-        return None
-    if count(nest.axes + nest.inner) not in (count(host.rows), count(host.rows + host.columns)):
-        return None
-    if isinstance(nest, Reduction) and host.anchor:
-        return None
+    host: Kernel | HostStep,
+    guest: Kernel | HostStep,
+    in_pieces: set[Buffer],
+    readers: Counter[Buffer],
+) -> Kernel | str:
+    """`host` with the one nest of `guest`, if that is legal and likely to pay; else why not."""
+    if isinstance(host, HostStep) or isinstance(guest, HostStep):
+        return "PyTorch runs that step"
+    if obstacle := _obstacle(host, guest, in_pieces):
+        return obstacle
+    (nest,), reason = guest.computations, "it reads other elements than the one just made"
     theirs = [written_by(n) for n in host.nests]
     if not host.anchor:
         theirs += [d for d in dependences(host) if isinstance(d, Indexed)]
@@ -167,13 +181,11 @@ def _joined(
         kernel = _aligned(host, link.offset, nest, read.offset)
         turns = host.anchor is not None and not isinstance(host.anchor, WinogradNest)
         only_reader = turns and len(host.nests) == readers[link.buffer] == 1
-        if (
-            kernel
-            and _is_legal(kernel, in_pieces)
-            and _pays(kernel, [*host.nests, nest], only_reader)
-        ):
-            return kernel
-    return None
+        if kernel and _is_legal(kernel, in_pieces):
+            if (cost := _cost(kernel, [*host.nests, nest], only_reader)) is None:
+                return kernel
+            reason = cost
+    return reason
 
 
 def _aligned(host: Kernel, theirs: Size, nest: Computation, ours: Size) -> Kernel | None:
@@ -259,15 +271,18 @@ def _divisions(nests: Sequence[Nest], axis: Axis | None) -> int:
     return total
 
 
-def _pays(kernel: Kernel, originals: Sequence[Nest], only_reader: bool) -> bool:
+def _cost(kernel: Kernel, originals: Sequence[Nest], only_reader: bool) -> str | None:
+    """What would make a fused kernel slower than its parts."""
     everywhere = kernel.rows + kernel.columns
     rows, work = sizes.hint(count(kernel.rows)), sizes.hint(count(everywhere))
     last = kernel.computations[-1]
     if rows < _FEW_ROWS and work >= _MUCH_WORK and kernel.spans_columns(last):
-        return False  # Apart, the elementwise nests can use every thread.
+        return "together they would have too few rows for every thread"
     writes = [n.write for n in kernel.nests if n.axes == everywhere]
     along = {axis for w in writes for axis in everywhere if sizes.stride(w.offset, axis) == 1}
     if len(along) > 1 and not only_reader:
-        return False  # One of the stores would be scattered.
+        return "one of the stores would be scattered"
     innermost = along or set(everywhere[-1:])
-    return all(_divisions(kernel.nests, axis) <= _divisions(originals, None) for axis in innermost)
+    if any(_divisions(kernel.nests, axis) > _divisions(originals, None) for axis in innermost):
+        return "the innermost loop would have to divide its index"
+    return None

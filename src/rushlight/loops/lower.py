@@ -63,7 +63,7 @@ def lower(graph: Graph, layout: Layout, appetite: Appetite) -> LoopProgram:
         early = set(reachable(graph.effects, stop=lambda _: False))
         order = tuple(sorted(order, key=lambda node: node not in early))
     for node in order:
-        nests.source = node.source
+        nests.origin = node
         if isinstance(node.op, p.Constant):
             if node.op.array.ndim > 0:
                 (value,) = node.results
@@ -76,7 +76,7 @@ def lower(graph: Graph, layout: Layout, appetite: Appetite) -> LoopProgram:
             nests.stored(node.results[0])
 
     for value, buffer in fresh:
-        nests.source = value.node.source if value.node else None
+        nests.origin = value.node
         if nests.elements.buffers.get(value) is not buffer:
             nests.copy(value, buffer)
     updates = zip(graph.outputs[len(fresh) :], layout.mutated, strict=True)
@@ -96,7 +96,7 @@ def _write_back(nests: NestBuilder, updates: list[tuple[Value, Buffer]]) -> None
     """Overwrite the mutated inputs, once nothing needs their old contents."""
     targets, ready = {target for _, target in updates}, []
     for value, target in updates:
-        nests.source = value.node.source if value.node else None
+        nests.origin = value.node
         axes, index = axes_over(value.shape, "i")
         element, write = nests.elements.read(value, index), target.at(index)
         own_element = Indexed(target, write.index, write.offset)
@@ -105,8 +105,8 @@ def _write_back(nests: NestBuilder, updates: list[tuple[Value, Buffer]]) -> None
                 value.dtype, value.shape, strides_like(value.shape, index, write)
             )
             element = nests.copy(value, buffer).at(index)
-        ready.append((nests.source, axes, write, element))
-    for nests.source, axes, write, element in ready:
+        ready.append((nests.origin, axes, write, element))
+    for nests.origin, axes, write, element in ready:
         nests.write(axes, write, element, overwrites=True)
 
 
@@ -188,7 +188,7 @@ def _scan(nests: NestBuilder, op: p.Scan, x: Value, result: Value) -> None:
             combiner=op.combiner,
             write=write,
             value=element,
-            source=nests.source,
+            origin=nests.origin,
         )
     )
 
@@ -197,7 +197,7 @@ def _sort(nests: NestBuilder, kept: Size, x: Value, result: Value) -> None:
     (axes, row), along = axes_over(x.shape[:-1], "i"), Axis("r0", x.shape[-1])
     key, write = nests.elements.read(x, (*row, along)), nests.allocate(result).at((*row, along))
     nests.steps.append(
-        Sorting(axes=axes, inner=(along,), kept=kept, write=write, value=key, source=nests.source)
+        Sorting(axes=axes, inner=(along,), kept=kept, write=write, value=key, origin=nests.origin)
     )
 
 
@@ -236,6 +236,6 @@ def _scatter(nests: NestBuilder, op: p.Scatter, result: Value) -> None:
             value=value,
             positions=positions,
             combiner=op.combiner,
-            source=nests.source,
+            origin=nests.origin,
         )
     )

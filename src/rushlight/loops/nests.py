@@ -8,7 +8,7 @@ from typing import Self, TypeAlias
 
 from rushlight.ir import sizes
 from rushlight.ir.effects import Check, Extern
-from rushlight.ir.graph import Source
+from rushlight.ir.graph import Node, Source
 from rushlight.ir.primitives import Combiner
 from rushlight.ir.shapes import dense_strides, flatten
 from rushlight.ir.sizes import Axis, Shape, Size, Symbol
@@ -43,7 +43,12 @@ class Nest:
 
     axes: Axes
     write: Load
-    source: Source | None = None
+    origin: Node | None = None
+    """The node that it was made for. Those that have no nest of their own are computed in it."""
+
+    @property
+    def source(self) -> Source | None:
+        return self.origin.source if self.origin else None
 
     @property
     def expressions(self) -> tuple[Expression, ...]:
@@ -221,6 +226,8 @@ class Kernel:
     tiling: Tiling = Tiling()
     margin: Size = 0
     """It runs only at the sizes where this is not negative."""
+    apart: tuple[Buffer, str] | None = None
+    """The last of its operands to be made, and why it was not fused with the step that makes it."""
 
     @property
     def anchor(self) -> Contraction | AttentionNest | None:

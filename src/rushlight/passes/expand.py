@@ -5,10 +5,12 @@ An expansion's own nodes are expanded in turn. A node that has none stays, for t
 
 from collections.abc import Callable
 
+from rushlight.errors import UnsupportedError
 from rushlight.ir import primitives as p
 from rushlight.ir.binding import inline
 from rushlight.ir.composites import ArgReduce, Attention, MeanVar, SearchSorted, Softmax, Sort
 from rushlight.ir.control import Call
+from rushlight.ir.effects import AsSize, Extern
 from rushlight.ir.graph import Graph, Node
 from rushlight.ir.pointwise import Map
 from rushlight.passes.expansions import arithmetic, composites, doubling, indexed, sorting, windows
@@ -66,3 +68,25 @@ def expansion(node: Node, loops: bool) -> Replacement:
             results, effects = inline(body, operands)
             return [*results, *effects]
     return None
+
+
+def refuse(where: str, nodes: list[Node]) -> None:
+    """Names the ATen op and the line behind each node."""
+    if nodes:
+        lines = {_culprit(node): _needs(node) for node in reversed(nodes)}
+        listing = "".join(f"\n  {line}: {what}" for line, what in reversed(lines.items()))
+        raise UnsupportedError(f"Rushlight cannot write these {where}:{listing}")
+
+
+def _culprit(node: Node) -> str:
+    name = node.op.name if isinstance(node.op, Extern) else node.source.op if node.source else ""
+    return (name or "the program") + (f", at {node.source}" if node.source else "")
+
+
+def _needs(node: Node) -> str:
+    if isinstance(node.op, Extern):
+        return "it has no rule"
+    if isinstance(node.op, AsSize):
+        return "it needs a size, or a random seed, that is not the size of an argument"
+    name = node.op.function if isinstance(node.op, Map) else type(node.op).__name__
+    return f"it needs {name} on {', '.join(str(x.type) for x in node.operands or node.results)}"

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from rushlight.ir import primitives as p
 from rushlight.ir.binding import inline
 from rushlight.ir.control import If, While
-from rushlight.ir.effects import AsSize
+from rushlight.ir.effects import AsSize, Extern
 from rushlight.ir.graph import Graph, Node, Value, reachable
 
 
@@ -27,13 +27,17 @@ def is_barrier(node: Node) -> bool:
     return isinstance(node.op, AsSize | If | While)
 
 
+def needs_the_host(node: Node) -> bool:
+    return is_barrier(node) or isinstance(node.op, Extern)
+
+
 def _is_free(node: Node) -> bool:
     """Whether a later piece had better repeat it than read its result."""
     views = p.Broadcast | p.Reshape | p.Respell | p.Transpose | p.Slice | p.Reverse
     return isinstance(node.op, p.Constant | p.Iota | p.SizeValue | views)
 
 
-def split(graph: Graph) -> Iterator[Piece]:
+def split(graph: Graph, is_barrier: Callable[[Node], bool]) -> Iterator[Piece]:
     """Each piece does only what its barrier needs, and the effects that come before that."""
     held, known = set(graph.inputs), list(graph.symbols)
     pending = [node for node in graph.nodes if node.op.has_effect or is_barrier(node)]

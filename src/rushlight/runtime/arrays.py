@@ -5,14 +5,14 @@ from __future__ import annotations
 import os
 import secrets
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from rushlight.errors import InputError
 from rushlight.ir.types import Array, DType
-from rushlight.runtime.convention import Ints, by_name
+from rushlight.runtime.convention import Ints, T, by_name
 from rushlight.runtime.program import span_of
 
 _NAMES = {dtype.numpy_name for dtype in DType} | {"complex64", "complex128"}
@@ -71,6 +71,9 @@ class NumpyLibrary:
     def wrote(self, x: Any) -> None:
         if (torch := sys.modules.get("torch")) and isinstance(x, torch.Tensor):
             torch.autograd.graph.increment_version(x)
+
+    def shown(self, run: Callable[..., T]) -> Callable[..., T]:
+        return run
 
     def threads(self) -> int:
         if torch := sys.modules.get("torch"):

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 from rushlight.errors import InputError
 from rushlight.ir.sizes import Shape, Size
@@ -12,6 +12,7 @@ from rushlight.ir.types import Array, DType, TensorType
 from rushlight.runtime.contract import Fixed
 
 Ints: TypeAlias = tuple[int, ...]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,6 +81,9 @@ class Library(Protocol):
     def wrote(self, x: Any) -> None: ...
 
     def threads(self) -> int: ...
+
+    def shown(self, run: Callable[..., T]) -> Callable[..., T]:
+        """The function, in such a way that a profiler sees it."""
 
 
 def by_name(

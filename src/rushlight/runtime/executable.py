@@ -155,7 +155,7 @@ class Executable:
             addresses.append(address)
             copies[k] = cast(Array, library.array("", usable[k]))
             np.copyto(copies[k], array)
-        fresh, sized = self._run(sized, addresses + self._held)
+        fresh, sized = library.shown(self._run)(sized, addresses + self._held)
         for k in convention.written:
             if k in copies:
                 np.copyto(arrays[k], copies[k])

@@ -17,6 +17,7 @@ import functools
 import itertools
 import threading
 import time
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -35,6 +36,7 @@ _Word, _Pointer = ctypes.c_int64, ctypes.c_void_p
 _CallExtern = ctypes.CFUNCTYPE(_Word, ctypes.POINTER(_Word), _Word)
 _Observer = ctypes.CFUNCTYPE(None, _Word)
 _Entry = ctypes.CFUNCTYPE(_Word, _Pointer, _Pointer, _Word, _Pointer, _Pointer, _Pointer)
+_LIBRARIES_A_LINKER = 16
 _library_numbers = itertools.count()
 
 
@@ -62,36 +64,51 @@ class Interface:
     host_calls: Mapping[int, HostCall]
 
 
-@functools.cache
-def _linker() -> Any:
+@dataclass(frozen=True)
+class Run:
+    """One call's sizes, and the time that each step took."""
+
+    sizes: dict[Symbol, int]
+    seconds: list[float]
+
+
+@functools.lru_cache(1)
+def _linker(generation: int) -> Any:
+    """A linker keeps 9 kB of each library that it has unloaded, so one serves only a few."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     # The older linker maps each section apart, and aborts if two lie over 2 GiB from each other.
     return llvm.create_lljit_compiler(use_jit_link=True)
 
 
-def link(code: bytes, name: str) -> Any:
-    """A library that exports `name`. Its code stays loaded for as long as it lives."""
-    builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
-    return builder.export_symbol(name).link(_linker(), f"library{next(_library_numbers)}")
+class Linked:
+    """The address of a symbol in some object code, which stays loaded for as long as this lives."""
+
+    def __init__(self, code: bytes, name: str) -> None:
+        number = next(_library_numbers)
+        linker = _linker(number // _LIBRARIES_A_LINKER)
+        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+        library = builder.export_symbol(name).link(linker, f"library{number}")
+        self.address: int = library[name]
+        # The collector takes a cycle apart in any order, and the linker must go last.
+        weakref.finalize(self, lambda _: library.close(), linker).atexit = False
 
 
 class NativeProgram:
     def __init__(self, code: bytes, interface: Interface) -> None:
         self.symbols, self._host_calls = interface.symbols, interface.host_calls
         self.parts = code, interface
-        self._library = link(code, ENTRY)
-        self._entry = _Entry(self._library[ENTRY])
+        self.log: list[Run] | None = None
+        """While this is a list, each call is timed."""
+        self._library = Linked(code, ENTRY)
+        self._entry = _Entry(self._library.address)
         self._constants = [np.ascontiguousarray(constant) for constant in interface.constants]
         self._tail = [constant.ctypes.data for constant in self._constants] + [0] * interface.blocks
         self._raised = threading.local()
         self._callback = _CallExtern(functools.partial(_call_extern, interface, self._raised))
         self._callback_address = ctypes.cast(self._callback, _Pointer).value
 
-    def step_seconds(
-        self, sizes: Sequence[int], addresses: Sequence[int], thread_count: int
-    ) -> list[float]:
-        """Runs it once, and says how long each step took."""
+    def _timed(self, sizes: Sequence[int], addresses: Sequence[int], thread_count: int) -> Run:
         starts: dict[int, float] = {}
 
         def observe(step: int) -> None:
@@ -99,7 +116,8 @@ class NativeProgram:
 
         self.run(sizes, addresses, thread_count, _Observer(observe))
         times = [*starts.values(), time.perf_counter()]
-        return [end - start for start, end in itertools.pairwise(times)]
+        seconds = [end - start for start, end in itertools.pairwise(times)]
+        return Run(dict(zip(self.symbols, sizes, strict=True)), seconds)
 
     def run(
         self,
@@ -108,6 +126,8 @@ class NativeProgram:
         thread_count: int,
         observer: Any = None,
     ) -> None:
+        if self.log is not None and observer is None:
+            return self.log.append(self._timed(sizes, addresses, thread_count))
         parallel = threads.team()
         frame = array.array("q", [*sizes, thread_count, *addresses, *self._tail])
         start, memory = frame.buffer_info()[0], arena.borrow()

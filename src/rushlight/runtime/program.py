@@ -1,15 +1,18 @@
 """What every target hands back: a graph that runs on memory that its caller owns."""
 
 import ctypes
+import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 
 from rushlight.errors import InputError, RushlightError
 from rushlight.ir.effects import Extern
-from rushlight.ir.graph import Node
+from rushlight.ir.graph import Graph, Layout, Node
+from rushlight.ir.interpreter import interpret
 from rushlight.ir.sizes import Shape, Size, Symbol, evaluate
 from rushlight.ir.types import Array, TensorType
 
@@ -20,6 +23,43 @@ class Runnable(Protocol):
 
     def run(self, sizes: Sequence[int], addresses: Sequence[int], thread_count: int) -> None:
         """Takes the values of `symbols`, and the addresses of the inputs and the fresh outputs."""
+
+
+@dataclass(frozen=True)
+class ArrayProgram:
+    """A function from the symbols' values and arrays to arrays, called as compiled code is."""
+
+    graph: Graph
+    layout: Layout
+    function: Callable[[Sequence[int], Sequence[Array]], Sequence[Array]]
+
+    @property
+    def symbols(self) -> tuple[Symbol, ...]:
+        return self.graph.symbols
+
+    def run(self, sizes: Sequence[int], addresses: Sequence[int], thread_count: int) -> None:
+        graph, layout = self.graph, self.layout
+        bound = dict(zip(graph.symbols, sizes, strict=True))
+        strides = layout.input_strides + layout.output_strides
+        arrays = [
+            array_at(address, value.type, steps, bound)
+            for address, value, steps in zip(
+                addresses, graph.inputs + graph.outputs, strides, strict=False
+            )
+        ]
+        inputs, fresh = arrays[: len(graph.inputs)], arrays[len(graph.inputs) :]
+        results = self.function(sizes, inputs)
+        if layout.mutated:  # A result may be a view of an input that another is to overwrite.
+            results = [result.copy() for result in results]
+        for target, result in zip(
+            fresh + [inputs[k] for k in layout.mutated], results, strict=True
+        ):
+            target[...] = result
+
+
+def interpreted(graph: Graph, layout: Layout) -> ArrayProgram:
+    """The `reference` target."""
+    return ArrayProgram(graph, layout, functools.partial(interpret, graph))
 
 
 def span_of(shape: Sequence[int], strides: Sequence[int]) -> int:

@@ -38,7 +38,10 @@ def _command(function: Callable[..., Report]) -> click.Command:
     @functools.wraps(function)
     def run(as_json: bool, **arguments: Any) -> None:
         try:
-            data, text = function(**arguments)
+            try:
+                data, text = function(**arguments)
+            except ModuleNotFoundError as error:
+                raise UnsupportedError(f"this needs {error.name}, which is not installed") from None
         except (RushlightError, IndexError, RuntimeError, ArithmeticError, MemoryError) as error:
             problem = {"error": type(error).__name__, "message": str(error)}
             click.echo(json.dumps(problem) if as_json else f"rushlight: {error}", err=not as_json)
@@ -63,10 +66,7 @@ def _progress(work: str) -> Iterator[None]:
 
 def _program(model: Path, keep: tuple[str, ...] = ()) -> Any:
     with _progress(f"Reading {model}"):
-        try:
-            return rushlight.export(model, keep=keep)
-        except ModuleNotFoundError as error:
-            raise UnsupportedError(f"reading a .pt2 file needs {error.name}") from None
+        return rushlight.export(model, keep=keep)
 
 
 def _wrote(path: Path) -> Report:
@@ -105,11 +105,17 @@ def _export(
 @_command
 @click.argument("model", type=_FILE)
 @click.option("--output", "-o", type=_FILE, required=True)
-def _compile(model: Path, output: Path) -> Report:
-    """Compile a .pt2 file into one that runs without PyTorch."""
+@click.option("--cpu", help="For an object file: a processor other than this one.")
+def _compile(model: Path, output: Path, cpu: str | None) -> Report:
+    """Compile a .pt2 file into one that runs without PyTorch, or into a .o and a .h file for C."""
+    if cpu and output.suffix != ".o":
+        raise click.UsageError("--cpu is for an output that ends in .o; any other suits every cpu")
     program = _program(model)
     with _progress("Compiling"):
-        program.compile().save(output)
+        if output.suffix == ".o":
+            program.save_object(output, cpu)
+        else:
+            program.compile().save(output)
     return _wrote(output)
 
 
@@ -160,17 +166,34 @@ def _bench(executable: Path, inputs: tuple[Path, ...], seconds: float) -> Report
 @_command
 @click.argument("model", type=_FILE)
 @click.argument("inputs", type=_FILE, nargs=-1)
-@click.option("--target", type=click.Choice(["cpu", "triton", "reference"]), default="cpu")
-def _verify(model: Path, inputs: tuple[Path, ...], target: str) -> Report:
-    """Find the first op of a .pt2 file that differs from eager, on .npy files."""
+@click.option("--html", type=_FILE, help="Also write a page with charts and each stage's IR.")
+def _explain(model: Path, inputs: tuple[Path, ...], html: Path | None) -> Report:
+    """Show a .pt2 file's kernels and where its time goes, on .npy files or its own example."""
+    with _progress("Measuring"):
+        explanation = rushlight.explain(model, _tensors(inputs))
+    if html:
+        explanation.save_html(html)
+    return explanation.to_dict(), str(explanation)
+
+
+def _tensors(inputs: tuple[Path, ...]) -> list[Any]:
     from rushlight.frontend.tensors import to_tensor
     from rushlight.tools.tensors import read_arguments
 
     args, kwargs = read_arguments(inputs)
     if kwargs:
-        raise InputError("verify takes its inputs by position, as .npy files")
+        raise InputError("this command takes its inputs by position, as .npy files")
+    return [*map(to_tensor, args)]
+
+
+@_command
+@click.argument("model", type=_FILE)
+@click.argument("inputs", type=_FILE, nargs=-1)
+@click.option("--target", default="cpu", show_default=True)
+def _verify(model: Path, inputs: tuple[Path, ...], target: str) -> Report:
+    """Find the first op of a .pt2 file that differs from eager, on .npy files."""
     with _progress("Verifying"):
-        verdict = rushlight.verify(model, [*map(to_tensor, args)], target)
+        verdict = rushlight.verify(model, _tensors(inputs), target)
     if not verdict:
         raise InternalError(str(verdict))
     return {"checked": verdict.checked}, str(verdict)

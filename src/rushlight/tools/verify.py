@@ -6,6 +6,7 @@ Each op is compiled alone and given eager's own operands, so that no error build
 from __future__ import annotations
 
 import copy
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,7 @@ from rushlight.frontend.export.program import export
 from rushlight.frontend.export.sources import exported
 from rushlight.frontend.lazy.alone import Alone
 from rushlight.frontend.options import Options
+from rushlight.frontend.tensors import copies
 from rushlight.frontend.trace import leaves, map_leaves, written_positions
 from rushlight.ir.graph import Source
 
@@ -48,16 +50,16 @@ def verify(source: Any, args: Sequence[Any] = (), target: str = "cpu") -> Verdic
     """`source` is what `rushlight.export` takes. Neither it nor `args` is changed."""
     target = Options.parse(None, {"target": target}).target_for()
     program = exported(source, args, None, None).program
-    compiled, module = export(program, args), copy.deepcopy(program.module())
+    compiled, module = export(program, args), _copied(program.module())
     watch = _Watch(target)
     with torch.no_grad():
-        flat = compat.pytree.tree_leaves(_copies(args))
-        expected = _Stepping(copy.deepcopy(module), watch).run(*flat, enable_io_processing=False)
+        flat = compat.pytree.tree_leaves(copies(args))
+        expected = _Stepping(_copied(module), watch).run(*flat, enable_io_processing=False)
         if watch.verdict is not None or watch.saw_random_op:
             return Verdict(watch.checked) if watch.verdict is None else watch.verdict
 
         def difference(on: str) -> str | None:
-            results = compat.pytree.tree_leaves(compiled.compile(on, "allow")(*_copies(args)))
+            results = compat.pytree.tree_leaves(compiled.compile(on, "allow")(*copies(args)))
             exact = lambda: compat.pytree.tree_leaves(module.double()(*_widened(args)))  # noqa: E731
             return _difference(results, [*leaves(expected)], exact)
 
@@ -66,6 +68,11 @@ def verify(source: Any, args: Sequence[Any] = (), target: str = "cpu") -> Verdic
             stage = "views, writes or simplification" if in_front else "fusion or the memory plan"
             return Verdict(watch.checked, stage, found)
     return Verdict(watch.checked)
+
+
+def _copied(module: fx.GraphModule) -> fx.GraphModule:
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # PyTorch's, to itself.
+        return copy.deepcopy(module)
 
 
 class _Stepping(fx.Interpreter):
@@ -93,7 +100,7 @@ class _Watch(compat.TorchDispatchMode):
         kwargs = kwargs or {}
         if self.verdict is not None or op.is_view or "empty" in op.name() or op.namespace != "aten":
             return op(*args, **kwargs)
-        given, state = _copies((args, kwargs)), torch.get_rng_state()
+        given, state = copies((args, kwargs)), torch.get_rng_state()
         results = op(*args, **kwargs)
         if not torch.equal(state, torch.get_rng_state()):
             self.saw_random_op = True
@@ -109,7 +116,7 @@ class _Watch(compat.TorchDispatchMode):
             args, kwargs = _widened(given)
             return [*leaves(op(*args, **kwargs))]
 
-        args, kwargs = _copies(given)
+        args, kwargs = copies(given)
         try:
             ours = self._alone.run(op, args, kwargs, target)
         except InternalError as error:
@@ -120,15 +127,11 @@ class _Watch(compat.TorchDispatchMode):
         return _difference([*leaves(ours)], [*leaves(results)], exact)
 
 
-def _copies(tree: Any) -> Any:
-    return compat.pytree.tree_map_only(torch.Tensor, lambda x: x.detach().clone(), tree)
-
-
 def _widened(tree: Any) -> Any:
     def wide(x: Any) -> Any:
         return x.double() if isinstance(x, torch.Tensor) and x.is_floating_point() else x
 
-    return map_leaves(wide, _copies(tree))
+    return map_leaves(wide, copies(tree))
 
 
 def _difference(ours: Sequence[Any], theirs: Sequence[Any], exact: Callable[[], Any]) -> str | None:

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import functools
 
 import pytest
 import torch
@@ -267,3 +268,16 @@ def test_a_buffer_that_is_given_a_new_tensor_keeps_its_old_value_for_those_who_h
     for x in torch.randn(3, 2):
         run = copy.deepcopy(run)
         assert_same(run(x), model(x))
+
+
+class Doubler:
+    def __call__(self, x):
+        return x * 2
+
+
+@pytest.mark.parametrize("source", [torch.relu, functools.partial(torch.mul, other=3), Doubler()])
+def test_any_callable_can_be_exported_with_dynamic_sizes(source):
+    shapes = [{0: torch.export.Dim("n")}]
+    run = rushlight.export(source, (torch.randn(4),), dynamic_shapes=shapes).compile()
+    for x in torch.randn(4), torch.randn(9):
+        torch.testing.assert_close(run(x), source(x))

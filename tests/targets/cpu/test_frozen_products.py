@@ -27,7 +27,7 @@ def test_random_products_agree_with_the_interpreter(frozen, machine, request):
 def winograd(loop_programs):
     layer = torch.nn.Conv2d(64, 40, 3, padding=1).requires_grad_(False)
     executable = rushlight.export(layer, (torch.zeros(1, 64, 15, 18),)).compile()
-    assert any(isinstance(step.anchor, WinogradNest) for step in loop_programs[0].steps)
+    assert any(isinstance(step.anchor, WinogradNest) for step in loop_programs[-1].steps)
     return layer, executable
 
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
-from typing import Any, cast
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -17,11 +17,14 @@ from rushlight.frontend.tensors import (
     TORCH_DTYPES,
     allocator,
     draw_seed,
+    profiled,
     strided_view,
     to_array,
 )
 from rushlight.ir.types import Array, DType
 from rushlight.runtime.convention import Ints, by_name
+
+T = TypeVar("T")
 
 
 class TorchLibrary:
@@ -48,6 +51,10 @@ class TorchLibrary:
     def leaf_names(self) -> list[str]:
         """Such as `x` and `cache['keys'][0]`."""
         return [name + path for name, tree in self._trees.items() for path in _paths(tree)]
+
+    def result_paths(self) -> list[str]:
+        """Such as `[0]` and `['logits']`."""
+        return _paths(self._results)
 
     def nesting(self) -> Any:
         return {
@@ -104,6 +111,9 @@ class TorchLibrary:
 
     def threads(self) -> int:
         return torch.get_num_threads()
+
+    def shown(self, run: Callable[..., T]) -> Callable[..., T]:
+        return profiled(run)
 
 
 def _plain(tree: Any) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from rushlight.dump import Dump
 from rushlight.errors import InputError
 from rushlight.frontend import compat
 from rushlight.frontend.export import mlir
+from rushlight.frontend.export.entry import entry_graph
 from rushlight.frontend.export.snapshot import Snapshot, take_snapshot
 from rushlight.frontend.export.sources import exported, is_exported
 from rushlight.frontend.options import Options
@@ -73,7 +75,7 @@ class Program:
         self._snapshot = snapshot
 
     def __str__(self) -> str:
-        return str(simplify(mlir.entry_graph(self._snapshot)))
+        return str(simplify(entry_graph(self._snapshot)))
 
     def specialize(self, /, *args: Any, **kwargs: Any) -> Program:
         """The program with every size fixed to those of these arguments. Weights are shared."""
@@ -88,6 +90,13 @@ class Program:
     def save_mlir(self, path: str | os.PathLike[str], dialect: str) -> None:
         """Write a module whose weights are arguments, and them to a .safetensors beside it."""
         mlir.save(self._snapshot, path, dialect)
+
+    @uncollected()
+    def save_object(self, path: str | os.PathLike[str], cpu: str | None = None) -> None:
+        """Write an object file for this processor or a named one, and a C header beside it."""
+        from rushlight.frontend.export import objects
+
+        objects.save(self._snapshot, Path(path), cpu)
 
     @uncollected()
     def compile(self, target: str = "cpu", fallback: str = "error") -> Executable:

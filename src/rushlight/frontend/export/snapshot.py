@@ -15,7 +15,7 @@ from rushlight.dump import Dump
 from rushlight.errors import UnsupportedError
 from rushlight.frontend import compat
 from rushlight.frontend.aliasing import Alias
-from rushlight.frontend.capture import Capture
+from rushlight.frontend.capture import Capture, beyond_limits
 from rushlight.frontend.export.guards import contract_of, declared_symbols
 from rushlight.frontend.export.library import TorchLibrary
 from rushlight.frontend.export.sources import Exported
@@ -102,6 +102,8 @@ class Snapshot:
 @uncollected()
 def take_snapshot(exported: Exported, keep: Collection[compat.OpOverload]) -> Snapshot:
     program, dump = exported.program, Dump()
+    if excess := beyond_limits(program.graph_module):
+        raise UnsupportedError(f"Rushlight cannot export {excess.what}")
     dump.stage("fx", program.graph)
     examples = [*map(compat.example_value, program.graph.find_nodes(op="placeholder"))]
     shape_env = compat.shape_env_of(examples)

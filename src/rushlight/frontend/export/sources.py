@@ -52,7 +52,7 @@ def exported(
         raise InputError(
             f"args must be a tuple of the model's arguments, not {type(args).__name__}"
         )
-    module = source if isinstance(source, torch.nn.Module) else _as_module(source)
+    module = source if isinstance(source, torch.nn.Module) else _as_module(source, len(args))
     args, kwargs = _distinct((tuple(args), dict(kwargs or {})))
     watch = _LayoutWatch()
     with compat.keeping_lines_of(source), watch:
@@ -92,10 +92,33 @@ def _distinct(arguments: Any) -> Any:
     return compat.pytree.tree_map_only(torch.Tensor, own, arguments)
 
 
-def _as_module(function: Callable[..., Any]) -> torch.nn.Module:
+def _as_function(callable: Callable[..., Any], count: int) -> Callable[..., Any]:
+    """Export reads a function's code and signature, which builtins and other callables lack."""
+    if inspect.isfunction(callable) or inspect.ismethod(callable):
+        return callable
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return callable(*args, **kwargs)
+
+    try:
+        signature = inspect.signature(callable)
+    except ValueError:
+        signature = None
+    kind = inspect.Parameter
+    if signature is None or any(
+        x.kind is kind.VAR_POSITIONAL for x in signature.parameters.values()
+    ):
+        given = (kind(f"x{k}", kind.POSITIONAL_OR_KEYWORD) for k in range(count))
+        signature = inspect.Signature([*given, kind("kwargs", kind.VAR_KEYWORD)])
+    vars(forward)["__signature__"] = signature
+    return forward
+
+
+def _as_module(function: Callable[..., Any], count: int) -> torch.nn.Module:
     """It holds the modules that the function uses, so that their weights keep their names."""
+    forward = _as_function(function, count)
     module: torch.nn.Module = type(
-        "Function", (torch.nn.Module,), {"forward": staticmethod(function)}
+        "Function", (torch.nn.Module,), {"forward": staticmethod(forward)}
     )()
     if isinstance(owner := getattr(function, "__self__", None), torch.nn.Module):
         compat.share_contents(module, owner)

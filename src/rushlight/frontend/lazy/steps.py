@@ -20,6 +20,7 @@ from rushlight.frontend.lazy.plans import Tracer
 from rushlight.frontend.lazy.replay import Replay, Structure, structure_of
 from rushlight.frontend.lazy.tape import Recording
 from rushlight.frontend.options import list_of
+from rushlight.frontend.tensors import profiled
 from rushlight.frontend.trace import CannotTraceError
 from rushlight.garbage import uncollected
 from rushlight.ir.sizes import evaluate
@@ -72,7 +73,7 @@ class Step:
         if len(self._seeds):
             self._seeds[:] = [x.seed for x in recording.entries if x.seed is not None]
         inputs: list[Any] = [place.cell.data for place in recording.inputs]
-        results = self._caller.run(values, inputs + self._scalars)
+        results = profiled(self._caller.run)(values, inputs + self._scalars)
         for place, result in zip(recording.outputs, results, strict=True):
             dtype, shape, strides = place.key
             if result.stride() != strides and all(type(size) is int for size in shape):

@@ -18,18 +18,22 @@ def _target_machine(machine: Machine) -> llvm.TargetMachine:
     )
 
 
-def assemble(module: Module, machine: Machine) -> bytes:
+@functools.cache  # llvmlite never frees one.
+def _passes() -> llvm.ModulePassManager:
     """The generators vectorise and hoist, so LLVM has only to put variables in registers."""
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_sccp_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_aggressive_dce_pass()
+    return passes
+
+
+def assemble(module: Module, machine: Machine) -> bytes:
     target = _target_machine(machine)
     with llvm.create_context() as context, llvm.parse_assembly(str(module), context) as parsed:
         parsed.triple, parsed.data_layout = machine.triple, str(target.target_data)
         parsed.verify()
-        with llvm.create_new_module_pass_manager() as passes:
-            passes.add_sroa_pass()
-            passes.add_sccp_pass()
-            passes.add_simplify_cfg_pass()
-            passes.add_aggressive_dce_pass()
-            passes.run(
-                parsed, llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options())
-            )
+        tuning = llvm.create_pipeline_tuning_options()
+        _passes().run(parsed, llvm.create_pass_builder(target, tuning))
         return bytes(target.emit_object(parsed))

@@ -30,11 +30,16 @@ def multiply_dots(
     """Like `multiply_tile`, for a `shape` of (rows, depth, columns). Both operands lie along the
     depth. The result needs room for its columns to be rounded up to a multiple of eight."""
     b, name = evaluate.builder, f"dots.{height}.{left.dtype}.{right.dtype}"
+    evaluate.note_tile(height, _width(evaluate.machine, height))
     if name not in b.module.definitions:
         _write(b.module, name, evaluate.machine, height, (left.dtype, right.dtype))
     strides = left.row_stride, right.column_stride, result.row_stride
     numbers = map(evaluate.indices.value, (*strides, *shape, accumulate))
     b.call(b.symbol(name), VOID, left.start, right.start, result.start, *numbers)
+
+
+def _width(machine: Machine, height: int) -> int:
+    return next(n for n in (_STREAMS, 4, 2) if (n + 1) * height < machine.registers)
 
 
 def _sums_of_lanes(vectors: list[Register]) -> Register:
@@ -61,7 +66,7 @@ def _write(
     left, right, result, left_stride, right_stride, result_stride, *numbers = b.parameters
     rows, depth, columns, accumulate = numbers
     lanes, element = machine.lanes(dtypes[0].compute), memory_type(dtypes[0].compute)
-    width = next(n for n in (_STREAMS, 4, 2) if (n + 1) * height < machine.registers)
+    width = _width(machine, height)
     whole = depth & -lanes
 
     def run(

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from rushlight.ir import sizes
 from rushlight.ir.effects import Check
+from rushlight.ir.limits import MOST_BYTES
 from rushlight.loops.dependences import buffers_of
 from rushlight.loops.expressions import Buffer
 from rushlight.loops.nests import HostStep, LoopProgram
@@ -16,7 +17,7 @@ from rushlight.runtime.native import ENTRY, HostCall, Interface, Operand
 from rushlight.targets.cpu.evaluator import CACHE_LINE
 from rushlight.targets.cpu.indices import THREADS
 from rushlight.targets.cpu.kernels import KernelFunction, Kernels, frame_reader
-from rushlight.targets.cpu.llvm import I8, I32, I64, PTR, VOID, Module
+from rushlight.targets.cpu.llvm import I8, I32, I64, PTR, VOID, Builder, Module
 from rushlight.targets.cpu.machine import Machine
 from rushlight.targets.cpu.team import (
     CHECK,
@@ -31,8 +32,13 @@ from rushlight.targets.cpu.team import (
     write_team,
 )
 
+_HOPELESS = 1 << 62
+"""The capacity that it asks for when a buffer is beyond the limit."""
 
-def generate(program: LoopProgram, machine: Machine) -> tuple[Module, Interface]:
+
+def generate(
+    program: LoopProgram, machine: Machine, public: bool = True
+) -> tuple[Module, Interface]:
     module, symbols = Module(), (*program.symbols, THREADS)
     given = [*program.arguments, *program.constants]
     slots = {buffer: len(symbols) + k for k, buffer in enumerate(given)}
@@ -52,24 +58,30 @@ def generate(program: LoopProgram, machine: Machine) -> tuple[Module, Interface]
             kind = CHECK if isinstance(step.op, Check) else EXTERN
             host_calls[number] = HostCall(step.op, operands(step.operands), operands(step.written))
         else:
-            kind = numbers.setdefault(kernels.function_for(step), len(numbers))
+            kind = numbers.setdefault(function := kernels.function_for(step), len(numbers))
+            module.tiles[number] = function.tile
         table += [kind, len(addresses)]
         addresses += [slots[buffer] for buffer in buffers_of(step)]
     for name, words in (("steps", table), ("slots", addresses)):
         listed = ", ".join(f"i32 {number}" for number in words)
         module.definitions[name] = f'@"{name}" = internal constant [{len(words)} x i32] [{listed}]'
     write_team(module, machine, len(program.steps))
-    _write_entry(module, program, list(numbers), first_block)
+    entry = module.function(ENTRY, I64, PTR, PTR, I64, PTR, PTR, PTR, public=public)
+    _write_entry(entry, program, list(numbers), first_block)
     constants = tuple(program.constants.values())
     return module, Interface(program.symbols, constants, len(program.memory.blocks), host_calls)
 
 
 def _write_entry(
-    module: Module, program: LoopProgram, functions: Sequence[KernelFunction], first_block: int
+    b: Builder, program: LoopProgram, functions: Sequence[KernelFunction], first_block: int
 ) -> None:
-    b = module.function(ENTRY, I64, PTR, PTR, I64, PTR, PTR, PTR, public=True)
     frame, arena, capacity, parallel, call_extern, observer = b.parameters
-    value = frame_reader(frame, (*program.symbols, THREADS)).value
+    indices = frame_reader(frame, (*program.symbols, THREADS))
+    value, shares = indices.value, (x.scratch_bytes for x in functions)
+    for size in dict.fromkeys([*program.memory.blocks, *shares]):
+        if sizes.bounds(size)[1] > MOST_BYTES:
+            with b.when(indices.roughly(size) > MOST_BYTES):
+                b.leave(-_HOPELESS)
 
     parallel = b.select(parallel.cast("ptrtoint", I64).equals(0), b.symbol("spawn"), parallel)
     used = zero = b.constant(I64, 0)

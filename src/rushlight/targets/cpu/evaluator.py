@@ -51,7 +51,12 @@ class Evaluator:
         self.produced: frozenset[Buffer] = frozenset()
         """The buffers that the kernel writes."""
         self.scratch_bytes: Size = 0
+        self.tile = 0, 0
+        """The most rows and columns that it keeps in registers."""
         self._scratch = scratch
+
+    def note_tile(self, rows: int, columns: int) -> None:
+        self.tile = max(self.tile, (rows, columns))
 
     def attach(self, buffer: Buffer, base: Register, unchanging: bool = False) -> None:
         element = memory_type(buffer.dtype)

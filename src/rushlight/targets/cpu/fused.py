@@ -66,6 +66,9 @@ def _width(evaluate: Evaluator, kernel: Kernel) -> int:
 def fused_kernel(evaluate: Evaluator, kernel: Kernel, tasks: Tasks) -> None:
     tiling, width = kernel.tiling, _width(evaluate, kernel)
     rows = sorted(kernel.rows, key=lambda axis: (axis is tiling.vector, axis is tiling.across))
+    evaluate.note_tile(
+        TILE_HEIGHT if tiling.across is not None else 1, 1 if tiling.vector is None else width
+    )
     per_row = count(kernel.columns) * _work_per_point(kernel)
 
     def work_within(k: int) -> int:

@@ -12,7 +12,7 @@ from rushlight.ir import sizes
 from rushlight.ir.sizes import Axis, FloorDiv, Max, Min, Operation, Size, Symbol
 from rushlight.ir.types import DType
 from rushlight.targets.cpu import arithmetic
-from rushlight.targets.cpu.llvm import I32, I64, Builder, Register
+from rushlight.targets.cpu.llvm import F64, I32, I64, Builder, Register
 
 THREADS = Symbol("threads", 1, 1 << 16, 8)
 _LANE = "lane"
@@ -84,6 +84,24 @@ class Indices:
             for atoms, scale in size.terms
         ]
         return _combined(operator.add, terms)
+
+    def roughly(self, size: Size) -> Register:
+        """As a float, which cannot wrap around."""
+        b = self.builder
+        if isinstance(size, int):
+            return b.constant(F64, float(size))
+        if isinstance(size, Symbol):
+            return self._symbol(size).cast("sitofp", F64)
+        if isinstance(size, Operation):
+            left, right = self.roughly(size.left), self.roughly(size.right)
+            if isinstance(size, Min | Max):
+                return b.select(left < right, *(left, right)[:: 1 if isinstance(size, Min) else -1])
+            exact = self.value(size).cast("sitofp", F64)
+            if isinstance(size, FloorDiv):
+                return b.select(left > 2.0**62, left / right, exact)
+            return exact
+        factors = ([self.roughly(n), *map(self.roughly, atoms)] for atoms, n in size.terms)
+        return functools.reduce(operator.add, (functools.reduce(operator.mul, x) for x in factors))
 
     def address_parts(self, size: Size) -> list[Register]:
         """Registers that add up to a size, from the one that changes least often."""

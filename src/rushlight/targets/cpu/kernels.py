@@ -42,6 +42,7 @@ class KernelFunction:
     name: str
     tasks: Tasks
     scratch_bytes: Size
+    tile: tuple[int, int]
 
 
 def frame_reader(frame: Register, symbols: tuple[Symbol, ...]) -> Indices:
@@ -102,4 +103,4 @@ class Kernels:
                 fused_kernel(evaluate, kernel, tasks)
         b.finish()
         tasks.count *= sizes.clamp(kernel.margin + 1, 0, 1)
-        return KernelFunction(name, tasks, evaluate.scratch_bytes)
+        return KernelFunction(name, tasks, evaluate.scratch_bytes, evaluate.tile)

@@ -172,6 +172,8 @@ class Module:
     def __init__(self) -> None:
         self.definitions: dict[str, str] = {}
         """The text of each function, declaration and table, by its name."""
+        self.tiles: dict[int, tuple[int, int]] = {}
+        """For each step of the program that is a kernel, the tile that it keeps in registers."""
 
     def __str__(self) -> str:
         return "\n".join(self.definitions.values())
@@ -246,6 +248,9 @@ class Builder:
 
     def symbol(self, name: str) -> Register:
         return Register(self, PTR, f'@"{name}"')
+
+    def null(self) -> Register:
+        return Register(self, PTR, "null")
 
     def coerce(self, value: Operand, type: Type) -> Register:
         return (

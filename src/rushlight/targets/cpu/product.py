@@ -95,6 +95,7 @@ def multiply_tile(
     The whole tile is written, and its whole width read.
     """
     b, fetch = evaluate.builder, fetch or Fetch(left.start, 0, 0, 0)
+    evaluate.note_tile(tile.height, tile.width * evaluate.machine.lanes(result.dtype))
     many = fetch.streams > _SPARE_REGISTERS
     variant = _Variant(
         *tile,

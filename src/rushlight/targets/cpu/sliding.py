@@ -33,6 +33,7 @@ def sliding_kernel(evaluate: Evaluator, kernel: Kernel, nest: SlidingNest, tasks
     row, features, run = Span.whole(nest.row), Span.whole(nest.columns[0]), slider.run
     batch = [axis for axis in nest.axes if axis not in (row.axis, features.axis)]
     sums = evaluate.scratch(dtype, _RUNS * run * _FEATURES)
+    evaluate.note_tile(run, evaluate.machine.lanes(dtype))
     grid = *extents(batch), row.blocks(_RUNS * run), features.blocks(_FEATURES)
     for *at, stretch, block in tasks.over(grid, count(nest.axes) * (count(nest.inner) + 8)):
         point = Point(dict(zip(batch, at, strict=True)))

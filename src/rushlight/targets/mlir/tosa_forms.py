@@ -17,7 +17,7 @@ from rushlight.ir.control import Control
 from rushlight.ir.graph import Graph, Node, Value, apply
 from rushlight.ir.pointwise import Bitcast, Convert, Map, Select
 from rushlight.ir.types import DType
-from rushlight.passes.expand import expansion
+from rushlight.passes.expand import expansion, refuse
 from rushlight.passes.expansions import arithmetic, indexed, windows
 from rushlight.passes.narrow import demote_floats, narrow_integers
 from rushlight.passes.rewrite import Replacement, rewrite
@@ -49,7 +49,7 @@ def legalise(graph: Graph) -> Graph:
     graph = simplify(
         rewrite(simplify(narrow_integers(rewrite(graph, _size_arithmetic))), _in_halves)
     )
-    legal.refuse(TITLE, [node for node in graph.walk() if not _has_types(node)])
+    refuse(f"in {TITLE}", [node for node in graph.walk() if not _has_types(node)])
     return graph
 
 

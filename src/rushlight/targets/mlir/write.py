@@ -6,12 +6,13 @@ from dataclasses import replace
 from rushlight.dump import Dump
 from rushlight.ir import ops
 from rushlight.ir.binding import inline
-from rushlight.ir.graph import Graph, Value
+from rushlight.ir.graph import Graph, Layout, Value
 from rushlight.ir.readings import readings
-from rushlight.ir.sizes import Size, Symbol, minimum, operations, substitute, symbols, terms
+from rushlight.ir.sizes import Size, Symbol, fits_64_bits, minimum, substitute, symbols
 from rushlight.ir.types import Array, DType
 from rushlight.ir.verify import verify
 from rushlight.passes.simplify import simplify
+from rushlight.reproducers import reproducing
 from rushlight.targets.mlir import legal
 from rushlight.targets.mlir.emitter import Emitter
 from rushlight.targets.mlir.linalg import Linalg
@@ -35,8 +36,26 @@ def write_mlir(
 
     `guards` are the margins that a call must not make negative, each with its meaning.
     """
-    dump, module, guards = Dump(), Module(), guards or {}
-    emitter = EMITTERS[dialect](module)
+    with reproducing(write_again, graph, Layout.dense(graph.inputs, graph.outputs), dialect):
+        return _written(graph, dialect, names, constants, guards or {}, entry, Dump())
+
+
+def write_again(graph: Graph, _: Layout, dialect: str) -> str:
+    """For a reproducer."""
+    names = [f"x{k}" for k in range(len(graph.inputs))]
+    return _written(graph, dialect, names, (), {}, "main", Dump(wanted=False))
+
+
+def _written(
+    graph: Graph,
+    dialect: str,
+    names: Sequence[str],
+    constants: Sequence[Array],
+    guards: Mapping[Size, str],
+    entry: str,
+    dump: Dump,
+) -> str:
+    emitter = EMITTERS[dialect](module := Module())
     given = graph.inputs[: len(names)]
     module.comments += [f"{name}: {value.type}" for name, value in zip(names, given, strict=True)]
     module.comments += [f"requires {text}" for text in guards.values()]
@@ -50,17 +69,11 @@ def write_mlir(
     emitter.measure(arguments)
     readable = readings([size for value in given for size in value.shape]).keys()
     for margin, text in guards.items():
-        if symbols(margin) <= readable and _fits_an_index(margin):
+        if symbols(margin) <= readable and fits_64_bits(margin):
             emitter.require(margin, text)
     results = emitter.run(graph, [*arguments, *map(emitter.constant, constants)])
     module.add_entry(entry, emitter.b.function(arguments, results, names))
     return dump.stage(dialect, str(module), suffix="mlir")
-
-
-def _fits_an_index(margin: Size) -> bool:
-    """PyTorch leaves guards that compare a size with `sys.maxsize`, which always hold."""
-    parts = [margin, *(side for op in operations(margin) for side in (op.left, op.right))]
-    return all(abs(scale) < 2**62 for part in parts for _, scale in terms(part))
 
 
 def _require_relations(emitter: Emitter, arguments: Sequence[Tensor], names: Sequence[str]) -> None:

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from rushlight.runtime.native import link
+from rushlight.runtime.native import Linked
 from rushlight.targets.cpu.assemble import assemble
 from rushlight.targets.cpu.llvm import F32, I64, PTR, VOID, Module
 from rushlight.targets.cpu.machine import host
@@ -16,8 +16,8 @@ _CHAINS, _STREAMS, _TRIALS = 12, 8, 5
 
 def _best_seconds(module: Module, addresses: list[int], count: int) -> float:
     """Of `probe(address, count)` on one thread for each address, all at once."""
-    library = link(assemble(module, host()), "probe")
-    probe = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(library["probe"])
+    linked = Linked(assemble(module, host()), "probe")
+    probe = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(linked.address)
     times = []
     with ThreadPoolExecutor(len(addresses)) as pool:
         for _ in range(_TRIALS):
@@ -39,7 +39,7 @@ def flops(threads: int) -> float:
     for total, cell in zip(sums, cells, strict=True):
         b.store(total.get(), cell)
     b.finish()
-    rows, steps = np.zeros((threads, 4096), np.float32), 20_000_000
+    rows, steps = np.zeros((threads, 4096), np.float32), 10_000_000
     seconds = _best_seconds(b.module, [row.ctypes.data for row in rows], steps)
     return 2 * threads * steps * _CHAINS * vector.lanes / seconds
 

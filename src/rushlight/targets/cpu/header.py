@@ -1,0 +1,119 @@
+"""What a C program sees of a compiled model, and the header that declares it."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from rushlight.ir.sizes import Size, Symbol
+from rushlight.ir.types import Array, DType, TensorType
+
+_FLOATS = {DType.f32: "float", DType.f64: "double", DType.f16: "uint16_t", DType.bf16: "uint16_t"}
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    type: TensorType
+    is_written: bool = False
+
+
+@dataclass(frozen=True)
+class Api:
+    """The code takes `inputs`, `state` and its weights, and makes `outputs`. All are dense."""
+
+    name: str
+    sizes: Sequence[Symbol]
+    guards: Mapping[Size, str]
+    """Margins that must not be negative, each with its meaning."""
+    inputs: Sequence[Parameter]
+    outputs: Sequence[Parameter]
+    state: Sequence[Array]
+
+    @property
+    def prefix(self) -> str:
+        """With which every name that the object exports starts."""
+        word = _word(self.name)
+        return word if word[:1].isalpha() and word != "rushlight" else f"model_{word}".rstrip("_")
+
+    @property
+    def shaped(self) -> list[Parameter]:
+        """The outputs whose shapes the object works out for its caller."""
+        return [x for x in self.outputs if x.type.rank and self.sizes]
+
+
+def _word(name: str) -> str:
+    return re.sub("[^A-Za-z0-9]+", "_", name).strip("_")
+
+
+def _identifiers(prefix: str, names: Iterable[str]) -> list[str]:
+    """The prefix keeps them clear of C's keywords and macros."""
+    found: list[str] = []
+    for name in names:
+        found.append(f"{prefix}_{_word(name)}".rstrip("_"))
+        while found[-1] in found[:-1]:
+            found[-1] += f"_{len(found) - 1}"
+    return found
+
+
+def _comment(text: str) -> str:
+    """Nothing in the text can end the comment, or the line."""
+    plain = json.dumps(text)[1:-1].replace("*/", "*\\/").replace("/*", "/\\*")
+    return f"/* {plain.replace('??', '? ?')} */"
+
+
+def _element(dtype: DType) -> str:
+    return "bool" if dtype is DType.bool else _FLOATS.get(dtype, f"{dtype.numpy_name}_t")
+
+
+def header(api: Api, cpu: str, state_bytes: int) -> str:
+    prefix, macro = api.prefix, api.prefix.upper()
+    sizes = [f"const {prefix}_sizes *sizes"] * bool(api.sizes)
+    outputs = dict(
+        zip(api.outputs, _identifiers("out", (x.name for x in api.outputs)), strict=True)
+    )
+    inputs = dict(zip(api.inputs, _identifiers("in", (x.name for x in api.inputs)), strict=True))
+    lines = [
+        _comment(f"{api.name}, compiled by Rushlight for {cpu}. Link with -lm -lpthread."),
+        f"#ifndef RUSHLIGHT_{macro}_H\n#define RUSHLIGHT_{macro}_H\n",
+        "#include <stdbool.h>\n#include <stdint.h>\n",
+        '#ifdef __cplusplus\nextern "C" {\n#endif\n',
+    ]
+    if api.sizes:
+        lines += [_comment(f"requires {text}") for text in api.guards.values()]
+        fields = _identifiers("n", (symbol.name for symbol in api.sizes))
+        lines += ["typedef struct {", *(f"  int64_t {x};" for x in fields), f"}} {prefix}_sizes;\n"]
+    if api.shaped:
+        lines += [
+            "typedef struct {",
+            *(f"  int64_t {outputs[x]}[{x.type.rank}];" for x in api.shaped),
+            f"}} {prefix}_shapes;\n",
+            f"void {prefix}_output_shapes({sizes[0]}, {prefix}_shapes *shapes);\n",
+        ]
+    if api.state:
+        lines += [
+            "/* The buffers that the model writes to. Reset them before the first run. */",
+            f"#define {macro}_STATE_BYTES {state_bytes}",
+            f"void {prefix}_reset(void *state);\n",
+        ]
+    tensors = (
+        f"    {'const ' * (not x.is_written)}{_element(x.type.dtype)} *{name},"
+        f" {_comment(f'{x.name}: {x.type}'.removeprefix(': '))}"
+        for x, name in (*inputs.items(), *outputs.items())
+    )
+    lines += [
+        "/* How large a workspace a run needs; or -1, if it would refuse these sizes. */",
+        f"int64_t {prefix}_workspace_bytes({', '.join([*sizes, 'int threads'])});\n",
+        "/* Returns NULL, or a constant text that says what went wrong. Tensors are dense and in",
+        "   row-major order, and one that is written to overlaps no other. If the workspace is",
+        "   NULL, one is allocated. Calls that share no workspace or state may run at once. */",
+        f"const char *{prefix}_run(",
+        *(f"    {x}," for x in sizes),
+        *tensors,
+        *["    void *state,"] * bool(api.state),
+        "    void *workspace, int64_t workspace_bytes, int threads);\n",
+        "#ifdef __cplusplus\n}\n#endif\n#endif\n",
+    ]
+    return "\n".join(lines)

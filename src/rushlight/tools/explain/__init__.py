@@ -1,0 +1,1 @@
+"""`rushlight.explain`: what a model was compiled into, and where its time goes."""

@@ -1,0 +1,200 @@
+"""Compiles a model with every stage kept, and times its steps."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import os
+import statistics
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rushlight.dump import Stage, gathering
+from rushlight.errors import FallbackWarning, InputError
+from rushlight.files import replacing
+from rushlight.frontend import compat
+from rushlight.frontend.backend import backend
+from rushlight.frontend.export.program import Program, export
+from rushlight.frontend.export.sources import exported, is_exported
+from rushlight.frontend.tensors import copies
+from rushlight.runtime.native import Run
+from rushlight.targets.cpu.machine import host
+from rushlight.tools import ceilings
+from rushlight.tools.explain import page, table
+from rushlight.tools.explain.facts import Compiled, Facts, Limit, StageText
+from rushlight.tools.explain.steps import blocks_of, steps_of
+
+_FEWEST_CALLS, _MOST_CALLS, _SECONDS = 3, 25, 1.0
+
+
+class Explanation:
+    """It prints as a table."""
+
+    def __init__(self, facts: Facts) -> None:
+        self._facts = facts
+
+    def __repr__(self) -> str:
+        return table.text_of(self._facts)
+
+    def save_html(self, path: str | os.PathLike[str]) -> None:
+        """Write one page, which needs no other file, with charts and each stage's IR."""
+        with replacing(Path(path)) as scratch:
+            scratch.write_text(page.html_of(self._facts), "ascii", "xmlcharrefreplace")
+
+    def to_dict(self) -> dict[str, Any]:
+        """All but the IR, as JSON can hold it."""
+        facts = dataclasses.asdict(self._facts)
+        for stage in (stage for graph in facts["graphs"] for stage in graph["stages"]):
+            del stage["text"]
+        return facts
+
+
+def explain(source: Any, args: Sequence[Any] = ()) -> Explanation:
+    """A module or a function goes through `torch.compile`, and an exported one through `export`.
+
+    It is called several times, without gradients, on copies of `args`.
+    """
+    if not isinstance(args, tuple | list):
+        raise InputError(
+            f"args must be a tuple of the model's arguments, not {type(args).__name__}"
+        )
+    with (
+        torch.no_grad(),
+        torch.random.fork_rng([]),
+        _restoring_buffers(source),
+        gathering() as stages,
+        compat.graph_breaks() as breaks,
+        _fallbacks() as fallbacks,
+    ):
+        run, args = _compiled(source, args)
+        run(*copies(args))
+        programs = [stage.result for stage in stages if stage.name == "program"]
+        seconds = statistics.median(_times(run, args))
+        logs: list[list[list[Run]]] = []
+        _times(run, args, before=lambda: logs.append(_new_logs(programs)))
+    graphs = (
+        _graph(own, [x[k] for x in logs])
+        for k, own in enumerate(_by_program(stages)[: len(programs)])
+    )
+    reasons = (
+        why.partition("\n")[0] + "".join(f", at {x.filename}:{x.lineno}" for x in stack[-1:])
+        for why, stack in breaks
+    )
+    facts = Facts(
+        _name(source),
+        seconds,
+        _limit(torch.get_num_threads()),
+        tuple(filter(None, graphs)),
+        tuple(dict.fromkeys(reasons)),
+        tuple(dict.fromkeys(fallbacks)),
+    )
+    return Explanation(facts)
+
+
+def _compiled(source: Any, args: Sequence[Any]) -> tuple[Callable[..., Any], Sequence[Any]]:
+    """An exported program that is given no arguments takes those of its example."""
+    if isinstance(source, Program):
+        return source.compile(fallback="warn"), args
+    if is_exported(source):
+        program = exported(source, (), None, None).program
+        run = export(program).compile(fallback="warn")
+        if args or not program.example_inputs:
+            return run, args
+        return lambda args, kwargs: run(*args, **kwargs), program.example_inputs
+    if not callable(source):
+        raise InputError(
+            "explain takes a module, a function, a Program, an ExportedProgram or the path of a"
+            f" .pt2 file, not {type(source).__name__}"
+        )
+    return compat.compiled_apart(source, lambda *x: backend(*x, options={"target": "cpu"})), args
+
+
+def _name(source: Any) -> str:
+    if isinstance(source, str | os.PathLike):
+        return Path(source).name
+    return str(getattr(source, "__name__", type(source).__name__))
+
+
+@contextlib.contextmanager
+def _restoring_buffers(source: Any) -> Iterator[None]:
+    owner = getattr(source, "__self__", source)
+    buffers = list(owner.buffers()) if isinstance(owner, torch.nn.Module) else []
+    before = [(x, compat.version(x), x.clone()) for x in buffers]
+    try:
+        yield
+    finally:
+        for buffer, version, value in before:
+            if compat.version(buffer) != version:
+                buffer.copy_(value)
+
+
+@contextlib.contextmanager
+def _fallbacks() -> Iterator[list[str]]:
+    """Afterwards, the list holds the lines of every `FallbackWarning`."""
+    lines: list[str] = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", FallbackWarning)
+        yield lines
+    for x in caught:
+        if x.category is FallbackWarning:
+            head, *listing = str(x.message).split("\n  ")
+            lines += [line + " (and the rest of its graph)" * ("whole" in head) for line in listing]
+        else:
+            warnings.warn_explicit(x.message, x.category, x.filename, x.lineno)
+
+
+def _times(
+    run: Callable[..., Any], args: Sequence[Any], before: Callable[[], None] = lambda: None
+) -> list[float]:
+    times: list[float] = []
+    while len(times) < _FEWEST_CALLS or (len(times) < _MOST_CALLS and sum(times) < _SECONDS):
+        given = copies(args)
+        before()
+        start = time.perf_counter()
+        run(*given)
+        times.append(time.perf_counter() - start)
+    return times
+
+
+def _new_logs(programs: Sequence[Any]) -> list[list[Run]]:
+    for program in programs:
+        program.log = []
+    return [program.log for program in programs]
+
+
+def _by_program(stages: Sequence[Stage]) -> list[list[Stage]]:
+    ends = [k for k, stage in enumerate(stages) if stage.name == "program"]
+    return [list(stages[start + 1 : end]) for start, end in zip([-1, *ends], ends, strict=False)]
+
+
+def _graph(stages: Sequence[Stage], calls: Sequence[Sequence[Run]]) -> Compiled | None:
+    """None if it has not run, as the branch that is not taken has not."""
+    if not (calls := [runs for runs in calls if runs]):
+        return None
+    made = {stage.name: stage.result for stage in stages}
+    program, sizes = made["memory"], [run.sizes for run in calls[0]]
+    seconds = [
+        statistics.median(sum(run.seconds[k] for run in runs) for runs in calls)
+        for k in range(len(program.steps))
+    ]
+    texts = (
+        StageText(name, time, f"{len(x):,} bytes" if isinstance(x, bytes) else str(x))
+        for name, x, time in stages
+    )
+    return Compiled(
+        tuple(steps_of(program, made["llvm"].tiles, sizes, seconds)),
+        tuple(blocks_of(program, sizes[0])),
+        sum(not isinstance(home, int) for home in program.memory.homes.values()),
+        tuple(texts),
+    )
+
+
+@functools.cache
+def _limit(threads: int) -> Limit:
+    return Limit(host().cpu, threads, ceilings.flops(threads), ceilings.bandwidth(threads))

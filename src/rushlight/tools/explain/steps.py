@@ -1,0 +1,156 @@
+"""Describes a loop program's steps and its memory, at the sizes that it has run at."""
+
+from __future__ import annotations
+
+import linecache
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+from rushlight.ir import primitives as p
+from rushlight.ir.effects import Check
+from rushlight.ir.graph import Node, Source, reachable
+from rushlight.ir.sizes import Size, Symbol, evaluate, product
+from rushlight.loops import nests as n
+from rushlight.loops.dependences import Indexed, buffers_of, dependences
+from rushlight.loops.expressions import Apply, Buffer, walk
+from rushlight.loops.text import kernel_text
+from rushlight.tools.explain.facts import Block, Line, Step, Tenant
+
+Sizes = Mapping[Symbol, int]
+_KINDS = {
+    n.WinogradNest: "winograd",
+    n.SlidingNest: "sliding",
+    n.Contraction: "matmul",
+    n.AttentionNest: "attention",
+    n.Sorting: "sort",
+    n.RunningTotal: "scan",
+    n.ScatteredWrite: "scatter",
+    n.Reduction: "reduction",
+    n.Elementwise: "elementwise",
+}
+
+
+def steps_of(
+    program: n.LoopProgram,
+    tiles: Mapping[int, tuple[int, int]],
+    runs: Sequence[Sizes],
+    seconds: Sequence[float],
+) -> Iterator[Step]:
+    """`runs` are those of one call of the model. A kernel that is for other sizes is left out."""
+    kernels = (step for step in program.steps if isinstance(step, n.Kernel))
+    stored = {nest.origin for kernel in kernels for nest in kernel.nests}
+    writers: dict[Buffer, int] = {}
+    for number, step in enumerate(program.steps):
+        if isinstance(step, n.HostStep):
+            kind = "check" if isinstance(step.op, Check) else "PyTorch"
+            what = step.op.message if isinstance(step.op, Check) else step.op.name
+            what, lines = what.removesuffix(f" ({step.source})"), _lines([step.source])
+            yield Step(number, kind, "", "", lines, "", None, seconds[number], 0, 0, what)
+        elif active := [at for at in runs if evaluate(step.margin, at) >= 0]:
+            read, apart = step.apart or (None, "")
+            yield Step(
+                number,
+                _kind(step),
+                _loops(step, active[0]),
+                _tiling(step, tiles[number]),
+                _lines([node.source for node in _nodes(step, stored)]),
+                apart if read in writers else "",
+                writers.get(read) if read else None,
+                seconds[number],
+                sum(evaluate(_flops(nest), at) for nest in step.nests for at in active),
+                sum(_bytes(step, at) for at in active),
+                kernel_text(step, lambda buffer: buffer.name),
+            )
+        else:
+            continue
+        writers.update(dict.fromkeys(step.written, number))
+
+
+def _kind(kernel: n.Kernel) -> str:
+    kind = next(name for form, name in _KINDS.items() if any(type(x) is form for x in kernel.nests))
+    origin = kernel.nests[0].origin
+    convolves = origin is not None and isinstance(origin.op, p.Convolution)
+    return "convolution" if kind == "matmul" and convolves else kind
+
+
+def _nodes(kernel: n.Kernel, stored: set[Node | None]) -> list[Node]:
+    """Equal constants and reshapes are merged, so their lines mean nothing."""
+    own = {nest.origin for nest in kernel.nests}
+    nodes = reachable(own, stop=lambda node: node in stored and node not in own)
+    sourced = [x for x in nodes if not isinstance(x.op, p.Constant | p.Broadcast | p.Reshape)]
+    return sourced or nodes[-1:]
+
+
+def _lines(sources: Sequence[Source | None]) -> tuple[Line, ...]:
+    ops: defaultdict[tuple[str, int], dict[str, None]] = defaultdict(dict)
+    for source in filter(None, sources):
+        ops[source.file, source.line][source.op.removeprefix("aten.")] = None
+    return tuple(Line(*at, linecache.getline(*at).strip(), (*names,)) for at, names in ops.items())
+
+
+def _loops(kernel: n.Kernel, at: Sizes) -> str:
+    """The lengths of the loops, and then of those that it sums over."""
+    first, inner = kernel.nests[0], kernel.columns
+    if isinstance(first, n.Contraction):
+        inner = first.inner
+    elif isinstance(first, n.AttentionNest):
+        inner = first.key_axis, first.depth_axis
+    outer, within = (
+        "x".join(str(evaluate(x.extent, at)) for x in xs) for xs in (kernel.rows, inner)
+    )
+    return (outer or "1") + f" over {within}" * bool(within)
+
+
+def _tiling(kernel: n.Kernel, tile: tuple[int, int]) -> str:
+    words = [f"{max(tile[0], 1)}x{max(tile[1], 1)}"]
+    if type(first := kernel.nests[0]) is n.Contraction:
+        words.append("rows stay" if first.rows_stay else "columns stay")
+    return ", ".join(words + ["turned"] * (kernel.tiling.across is not None))
+
+
+def _points(nest: n.Nest) -> Size:
+    if isinstance(nest, n.AttentionNest):
+        queries = [axis for axis in nest.axes if axis is not nest.value_axis]
+        depth = nest.depth_axis.extent + nest.value_axis.extent
+        return n.count([*queries, nest.key_axis]) * depth
+    assert isinstance(nest, n.Computation | n.Contraction)
+    return n.count(nest.axes + nest.inner)
+
+
+def _flops(nest: n.Nest) -> Size:
+    """A product counts its direct work, and any function of floats counts as one operation."""
+    if not isinstance(nest, n.Computation):
+        return 2 * _points(nest)
+    applied = (x for x in walk([nest.value]) if isinstance(x, Apply) and x.dtype.is_float)
+    each = sum(x.function not in ("convert", "bitcast", "select") for x in applied)
+    return (each + (bool(nest.inner) and nest.value.dtype.is_float)) * _points(nest)
+
+
+def _size(buffer: Buffer, at: Sizes) -> int:
+    """An expanded tensor holds each of its elements once."""
+    held = (size for size, step in zip(buffer.shape, buffer.strides, strict=True) if step != 0)
+    return evaluate(product(held), at) * buffer.dtype.bytes
+
+
+def _bytes(kernel: n.Kernel, at: Sizes) -> int:
+    """Each element that it reads or writes in memory, once."""
+    touched = dict.fromkeys(buffers_of(kernel), 0)
+    for nest in kernel.nests:
+        points = evaluate(_points(nest), at)
+        reads = (x.buffer for x in dependences(nest) if isinstance(x, Indexed))
+        for buffer in touched.keys() & {*nest.written, *reads}:
+            touched[buffer] += points * buffer.dtype.bytes
+    return sum(min(count or _size(x, at), _size(x, at)) for x, count in touched.items())
+
+
+def blocks_of(program: n.LoopProgram, at: Sizes) -> Iterator[Block]:
+    uses: defaultdict[Buffer, list[int]] = defaultdict(list)
+    for number, step in enumerate(program.steps):
+        for buffer in buffers_of(step):
+            uses[buffer].append(number)
+    tenants: defaultdict[Buffer | int | None, list[Tenant]] = defaultdict(list)
+    for x, steps in uses.items():
+        tenant = Tenant(f"{x.name}: {x.type}", _size(x, at), steps[0], steps[-1])
+        tenants[program.memory.homes.get(x)].append(tenant)
+    for block, size in enumerate(program.memory.blocks):
+        yield Block(evaluate(size, at), tuple(tenants[block]))

@@ -1,0 +1,93 @@
+"""An explanation for the terminal. Steps that are alike, as each layer's are, share a row."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from rushlight.tools.explain.facts import Facts, Step, amount, duration
+
+HEADINGS = (
+    "Step",
+    "Times",
+    "Kind",
+    "Loops",
+    "Tile",
+    "Time",
+    "Share",
+    "FLOP/s",
+    "Bytes",
+    "Of the limit",
+)
+
+
+def alike(steps: Sequence[Step]) -> list[tuple[Step, list[int]]]:
+    """Slowest first: each group's first step, with the figures of them all, and their numbers."""
+    groups: defaultdict[object, list[Step]] = defaultdict(list)
+    for x in steps:
+        groups[x.kind, x.loops, x.tiling, x.lines, x.apart, x.loops or x.text].append(x)
+    return [
+        (
+            replace(
+                xs[0],
+                seconds=sum(x.seconds for x in xs),
+                flops=sum(x.flops for x in xs),
+                bytes=sum(x.bytes for x in xs),
+            ),
+            [x.number for x in xs],
+        )
+        for xs in sorted(groups.values(), key=lambda xs: -sum(x.seconds for x in xs))
+    ]
+
+
+def cells(facts: Facts, step: Step, times: int) -> list[str]:
+    """Under `HEADINGS`."""
+    share, bound = facts.limit.share(step)
+    return [
+        str(step.number),
+        str(times),
+        step.kind,
+        step.loops,
+        step.tiling,
+        duration(step.seconds),
+        f"{step.seconds / (facts.steps_seconds or 1):.0%}",
+        amount(step.flops / step.seconds, "") if step.flops and step.seconds else "",
+        amount(step.bytes, "B") if step.bytes else "",
+        f"{share:.0%} of {bound}" if step.bytes else "",
+    ]
+
+
+def _notes(step: Step) -> Iterator[str]:
+    if not step.loops:
+        yield step.text
+    for x in step.lines:
+        yield f"{os.path.basename(x.file)}:{x.number}  {', '.join(x.ops)}"
+    if step.apart:
+        yield f"not fused with step {step.after}: {step.apart}"
+
+
+def _all_lines(facts: Facts) -> Iterator[str]:
+    yield f"{facts.name}: {facts.summary}"
+    yield str(facts.limit)
+    for number, graph in enumerate(facts.graphs):
+        groups = alike(graph.steps)
+        rows = [list(HEADINGS), *(cells(facts, step, len(numbers)) for step, numbers in groups)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        head, *body = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        yield from ["", f"Graph {number}", head]
+        for row, (step, _) in zip(body, groups, strict=True):
+            yield row
+            yield from (" " * (widths[0] + 2) + note for note in _notes(step))
+        yield graph.memory
+    for title, listing in ("Graph breaks", facts.graph_breaks), ("Run by PyTorch", facts.fallbacks):
+        yield from ["", f"{title}:{' none' * (not listing)}", *(f"  {x}" for x in listing)]
+
+
+def text_of(facts: Facts) -> str:
+    """No name can send the terminal a command."""
+    plain = (
+        "".join(c if c.isprintable() else ascii(c)[1:-1] for c in x) for x in _all_lines(facts)
+    )
+    return "\n".join(plain)

@@ -1,0 +1,106 @@
+"""C programs that call compiled models. Those for Arm need what `test_aarch64.py` does."""
+
+import subprocess
+
+import numpy as np
+import pytest
+import torch
+from harness import assert_same
+from torch.export import Dim
+
+import rushlight
+
+HOST = None, ["cc"], []
+ARM = "cortex-a72", ["aarch64-linux-gnu-gcc"], ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]
+PRELUDE = """#include <assert.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include "model.h"
+"""
+
+
+def output_of(program, main, folder, tools=HOST, given=b""):
+    cpu, compiler, runner = tools
+    program.save_object(folder / "model.o", cpu)
+    (folder / "main.c").write_text(f"{PRELUDE}int main(void) {{{main}}}")
+    flags = "-std=c99 -Wall -Wextra -pedantic -Werror -Wl,--fatal-warnings"
+    build = [*compiler, *flags.split(), "main.c", "model.o", "-lm", "-lpthread", "-o", "main"]
+    subprocess.run(build, cwd=folder, check=True)
+    return subprocess.check_output([*runner, folder / "main"], input=given)
+
+
+class Network(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.convolution = torch.nn.Conv2d(16, 32, 3, padding=1)
+        self.layer = torch.nn.TransformerEncoderLayer(32, 2, 64, batch_first=True)
+
+    def forward(self, x):
+        return {
+            "tokens": self.layer(self.convolution(x).flatten(2).mT).half().float().tanh() * 0.01
+        }
+
+
+@pytest.mark.parametrize(
+    "tools", [pytest.param(HOST, id="host"), pytest.param(ARM, id="arm", marks=pytest.mark.slow)]
+)
+def test_a_network_at_two_sizes(tools, tmp_path):
+    model, inputs = Network().eval(), [torch.randn(n, 16, 12, 12) for n in (2, 7)]
+    program = rushlight.export(model, (inputs[0],), dynamic_shapes=[{0: Dim("batch", max=9)}])
+    main = """
+      static float x[7 * 16 * 144], y[7 * 144 * 32];
+      model_sizes sizes;
+      model_shapes shapes;
+      for (sizes.n_batch = 2; sizes.n_batch <= 7; sizes.n_batch += 5) {
+        int64_t bytes = model_workspace_bytes(&sizes, 2);
+        char *workspace = sizes.n_batch == 2 ? NULL : (char *)malloc(bytes + 1) + 1;
+        assert(fread(x, 4 * 16 * 144, sizes.n_batch, stdin));
+        assert(!model_run(&sizes, x, y, workspace, bytes, 2));
+        assert(!workspace || strstr(model_run(&sizes, x, y, workspace, bytes - 1, 2), "too small"));
+        model_output_shapes(&sizes, &shapes);
+        fwrite(y, 4 * shapes.out_tokens[2], shapes.out_tokens[0] * shapes.out_tokens[1], stdout);
+      }
+      assert(model_workspace_bytes(&sizes, 1) == -1);
+      assert(strstr(model_run(&sizes, x, y, NULL, 0, 1), "batch <= 9"));
+    """
+    x = torch.cat(inputs)
+    printed = output_of(program, main, tmp_path, tools, x.numpy().tobytes())
+    found = torch.tensor(np.frombuffer(printed, np.float32)).view(9, 144, 32)
+    assert_same(found, model(x)["tokens"].detach())
+
+
+def test_state_writes_errors_and_names_that_stay_text(tmp_path):
+    name = '"*/ é <x> ??/'
+
+    class Counter(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer(name, torch.tensor([10, 20, 30]))
+
+        def forward(self, given):
+            given["int"].add_(1)
+            return getattr(self, name).add_(2)[given[name]]
+
+    program = rushlight.export(Counter(), ({name: torch.tensor([0]), "int": torch.ones(1).int()},))
+    main = """
+      int64_t state[MODEL_STATE_BYTES / 8], index = 1, found;
+      int32_t count = 0;
+      for (int k = 0; k < 3; k++) {
+        if (k != 1) model_reset(state);
+        assert(!model_run(&index, &count, &found, state, NULL, 0, 1));
+        printf("%d %d, ", (int)found, count);
+      }
+      index = 3;
+      puts(model_run(&index, &count, &found, state, NULL, 0, 1));
+    """
+    assert output_of(program, main, tmp_path).startswith(b"22 1, 24 2, 22 3, index is out of")
+
+
+def test_what_needs_python_is_refused_by_name(tmp_path):
+    program = rushlight.export(lambda x: (x.det(), x.nonzero()), (torch.eye(2),))
+    with pytest.raises(rushlight.UnsupportedError, match=r"(?s)det.*comes from data"):
+        program.save_object(tmp_path / "a.o")
+    with pytest.raises(rushlight.InputError, match="unknown cpu 'z80'"):
+        rushlight.export(torch.exp, (torch.eye(2),)).save_object(tmp_path / "a.o", "z80")
+    assert not [*tmp_path.iterdir()]
