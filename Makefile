@@ -1,65 +1,79 @@
+# `make test TORCH=2.14.1 PYTHON=python3.13` tests other versions, in a venv of their own. TORCH may
+# also be `newest`, and NEWEST names other packages to take at their newest.
 PYTHON ?= python3
-BIN := .venv/bin
+OTHER := $(TORCH)$(if $(NEWEST),-newest)$(filter-out -python3,-$(notdir $(PYTHON)))
+VENV := .venv$(if $(OTHER),/torch$(OTHER))
+TOSA := .venv/tosa$(if $(filter tosa-tools,$(NEWEST)),-newest)
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/pip install --quiet --constraint $(VENV)/constraints.txt
+UNPINNED := $(NEWEST) $(if $(TORCH),torch triton sympy)
 INTERPRET := TRITON_INTERPRET=1
+export TOSA_TOOLS := $(CURDIR)/$(TOSA)
 
-.PHONY: demo test test-long conformance test-gpu fuzz bench bench-export bench-gpu
+.PHONY: demo lint test test-long conformance test-gpu fuzz wheel bench bench-export bench-gpu
 .PHONY: bench-models bench-generate bench-shapes bench-scaling bench-training
 
-demo: .venv/installed
+demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
 
-# The workers share the cores, so OpenMP's threads must not spin while they wait.
-test: .venv/installed-dev .venv/tosa/installed
+lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --maxprocesses 8
 
-test-long: .venv/installed-dev .venv/tosa/installed
-	$(BIN)/pytest -q -m 'pretrained or slow'
+# The workers share the cores, so OpenMP's threads must not spin while they wait.
+test: $(VENV)/installed-dev $(TOSA)/installed $(if $(OTHER),,lint)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --maxprocesses 8 $(ARGS)
 
-conformance: .venv/installed-dev .venv/tosa/installed .venv/mlir/installed
+test-long: $(VENV)/installed-dev $(TOSA)/installed
+	$(BIN)/pytest -q -m 'pretrained or slow' $(ARGS)
+
+conformance: $(VENV)/installed-dev $(TOSA)/installed .venv/mlir/installed
 	$(INTERPRET) PYTHONPATH=tests $(BIN)/python -m conformance $(ARGS)
 
-fuzz: .venv/installed-dev
+fuzz: $(VENV)/installed-dev
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto tests/targets/cpu -k random --graphs 5000
 	$(INTERPRET) PYTHONPATH=tests $(BIN)/python -m fuzzing $(ARGS)
 
+wheel:
+	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir dist .
+
 bench: bench-models bench-generate bench-shapes bench-scaling bench-training
 
-bench-models bench-generate bench-shapes bench-scaling bench-training: bench-%: .venv/installed-bench
+bench-models bench-generate bench-shapes bench-scaling bench-training: bench-%: $(VENV)/installed-bench
 	$(BIN)/python -m compileall -q src  # As pip does when it installs a package.
 	$(BIN)/python benchmarks/$*.py $(ARGS)
 
-test-gpu: .venv/installed-dev
+test-gpu: $(VENV)/installed-dev
 	TRITON_INTERPRET=0 $(BIN)/pytest -q tests/targets/triton/test_gpu.py
 
-bench-gpu: .venv/installed-dev
+bench-gpu: $(VENV)/installed-dev
 	$(BIN)/python benchmarks/gpu.py $(ARGS)
 
-bench-export: .venv/installed-dev .venv/torch-mlir/installed
+bench-export: $(VENV)/installed-dev .venv/torch-mlir/installed
 	$(BIN)/python -m compileall -q src  # As pip does when it installs a package.
 	$(BIN)/python benchmarks/export.py $(ARGS)
 
-.venv/installed: pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt torch
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+$(VENV)/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	grep -v -e '^#' $(UNPINNED:%=-e ^%==) constraints.txt > $(VENV)/constraints.txt
+	$(INSTALL) torch$(addprefix ==,$(filter-out newest,$(TORCH)))
+	$(INSTALL) --editable .
 	touch $@
 
-.venv/installed-dev: .venv/installed
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+$(VENV)/installed-dev: $(VENV)/installed
+	$(INSTALL) --editable '.[dev]' --editable examples/iree_target
 	touch $@
 
-.venv/installed-bench: .venv/installed-dev
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
+$(VENV)/installed-bench: $(VENV)/installed-dev
+	$(INSTALL) --editable '.[bench]'
 	touch $@
 
-# TOSA's validator and reference model pin a NumPy of their own, so they get a venv of their own.
-.venv/tosa/installed: constraints.txt
-	$(PYTHON) -m venv .venv/tosa
-	.venv/tosa/bin/pip install --quiet --constraint constraints.txt tosa-tools
+.venv/tosa/installed: constraints-tosa.txt
+.venv/tosa/installed .venv/tosa-newest/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet $(^:%=--constraint %) tosa-tools
 	touch $@
 
 # mlir-opt and mlir-translate, 1.4 GB.
@@ -67,6 +81,6 @@ bench-export: .venv/installed-dev .venv/torch-mlir/installed
 	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --channel conda-forge mlir=21
 	touch $@
 
-.venv/torch-mlir/installed: constraints.txt .venv/installed
-	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps --upgrade --target $(@D) torch-mlir
+.venv/torch-mlir/installed: $(VENV)/installed
+	$(INSTALL) --no-deps --upgrade --target $(@D) torch-mlir
 	touch $@

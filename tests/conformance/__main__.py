@@ -46,8 +46,9 @@ def chosen_cases(options):
     sweeps = SWEEPS
     for k, wanted in enumerate(given):
         sweeps = [sweep for sweep in sweeps if not wanted or sweep[k] in wanted]
-    if all(given):
-        sweeps = itertools.product(*given)
+    if all(given) or set(options.target or ()) & set(targets.FOREIGN):
+        usual = ["cpu"], ["static"], ["float32"]
+        sweeps = itertools.product(*(x or y for x, y in zip(given, usual, strict=True)))
     # Of the other targets, only what passes on the CPU is asked.
     failing = ledger.read_ledger()["cpu static float32"]
     return [
@@ -82,19 +83,25 @@ def main():
     parser.add_argument("--dtype", nargs="+")
     parser.add_argument("--samples", type=int, help="at most this many of each entry's")
     parser.add_argument("--resume", action="store_true", help="skip the cases that have results")
-    parser.add_argument("--results", type=Path, default=ledger.ROOT / "build" / "conformance.jsonl")
+    parser.add_argument("--ledger", type=Path, default=ledger.LEDGER, help="a target's own")
+    parser.add_argument("--results", type=Path, help="by default, in build/, one for each ledger")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument("--timeout", type=float, default=3600, help="seconds for one case")
     parser.add_argument("--verbose", action="store_true", help="show every sample that fails")
     parser.add_argument("--write-ledger", action="store_true", help="from the results so far")
     parser.add_argument("--write-table", action="store_true", help="likewise, in docs/coverage.md")
     options = parser.parse_args()
+    owner = options.ledger.resolve().parent.name
+    options.results = options.results or ledger.ROOT / "build" / f"{owner}.jsonl"
     results = ledger.read_results(options.results)
-    if options.write_ledger or options.write_table:
-        return (ledger.write_ledger if options.write_ledger else ledger.write_table)(results)
+    if options.write_ledger:
+        return ledger.write_ledger(results, options.ledger)
+    if options.write_table:
+        return ledger.write_table(results)
     if not (cases := chosen_cases(options)):
         parser.error("no entry matches")
-    known, due = ledger.read_ledger(), [x for x in cases if not (options.resume and x in results)]
+    known = ledger.read_ledger(options.ledger)
+    due = [x for x in cases if not (options.resume and x in results)]
     warm_up(due)
     options.results.parent.mkdir(parents=True, exist_ok=True)
     for done, (case, outcome) in enumerate(outcomes(due, options), 1):

@@ -24,8 +24,8 @@ def is_left_out(entry):
     return lapack or spectral or "sparse" in entry
 
 
-def read_ledger():
-    return json.loads(LEDGER.read_text())
+def read_ledger(path=LEDGER):
+    return json.loads(path.read_text()) if path.exists() else {}
 
 
 def expected_kind(ledger, case):
@@ -37,13 +37,13 @@ def read_results(path):
     return {Case(*row[:4]): Outcome(*row[4:]) for row in rows}
 
 
-def write_ledger(results):
-    ledger = defaultdict(dict, read_ledger())
+def write_ledger(results, path):
+    ledger = defaultdict(dict, read_ledger(path))
     for case, outcome in results.items():
         ledger[case.sweep].pop(case.entry, None)
         if outcome.kind != "pass":
             ledger[case.sweep][case.entry] = f"{outcome.kind}: {outcome.reason}"
-    LEDGER.write_text(json.dumps(ledger, indent=1, sort_keys=True) + "\n")
+    path.write_text(json.dumps(ledger, indent=1, sort_keys=True) + "\n")
 
 
 def table(results):

@@ -19,8 +19,11 @@ from conformance import gradients
 from conformance.compare import WrongAnswerError, copies
 from rushlight.frontend.backend import backend
 from rushlight.ir.parse import parse_graph
+from rushlight.targets import foreign
 
-NATIVE = ("cpu", "reference", "triton", "lazy", "cpu-gradients", "lazy-gradients")
+FOREIGN = (*foreign.installed(), *(f"{name}-gradients" for name in foreign.installed()))
+"""Other packages' targets, which are swept through `torch.compile`."""
+NATIVE = ("cpu", "reference", "triton", "lazy", "cpu-gradients", "lazy-gradients", *FOREIGN)
 DIALECTS = ("linalg", "linalg-llvm", "stablehlo", "tosa")
 
 

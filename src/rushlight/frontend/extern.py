@@ -15,10 +15,11 @@ from rushlight.frontend.trace import (
     as_python_call,
     leaves,
     map_leaves,
+    settings_of,
     written_positions,
 )
 from rushlight.ir import ops
-from rushlight.ir.effects import Extern
+from rushlight.ir.effects import CustomOp, Extern
 from rushlight.ir.graph import Node, Value, make_node
 from rushlight.ir.shapes import dense_order
 from rushlight.ir.sizes import Expr, hint
@@ -93,4 +94,11 @@ def extern_call(name: str, call: Call, args: Sequence[Any]) -> Node:
         return [to_array(x) for x, wanted in zip(results, present, strict=True) if wanted]
 
     types = tuple(result.meta.type for result in call.results if result is not None)
-    return make_node(Extern(name, types, run, is_fallback=not is_collective(op)), *operands)
+    return make_node(Extern(name, types, run, not is_collective(op), _custom(op, args)), *operands)
+
+
+def _custom(op: compat.OpOverload, args: Sequence[Any]) -> CustomOp | None:
+    if op.namespace in ("aten", "prims"):
+        return None
+    library, _, name = str(op).removesuffix(".default").partition(".")
+    return CustomOp(library, name, settings_of(op, args, (Value, Expr)))

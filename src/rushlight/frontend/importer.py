@@ -33,6 +33,7 @@ from rushlight.frontend.trace import (
     Unsupported,
     leaves,
     map_leaves,
+    settings_of,
 )
 from rushlight.ir import control, ops
 from rushlight.ir.effects import SEED, AsSize, Check, Extern
@@ -228,11 +229,7 @@ class _Importer:
         (body,), floats = self._regions([trace], ())
         if body.late_symbols() or SEED in sizes_within(body):
             raise CannotTraceError("an op that is random, or sized by data, cannot be kept")
-        settings = tuple(
-            (parameter.name, tuple(arg) if isinstance(arg, list) else arg)
-            for parameter, arg in zip(compat.schema(call.op).arguments, args, strict=True)
-            if arg is not None and not any(isinstance(x, Tensor) for x in leaves(arg))
-        )
+        settings = settings_of(call.op, args, (Tensor,))
         op = control.Call(str(call.op).removesuffix(".default"), settings, body)
         operands = [self.value(x) for x in leaves(call.args) if isinstance(x, Tensor)]
         made = iter(self._apply(op, operands + floats))

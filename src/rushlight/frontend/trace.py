@@ -153,6 +153,17 @@ def in_schema_order(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any])
     return (*args, *(kwargs.get(parameter.name, parameter.default_value) for parameter in rest))
 
 
+def settings_of(
+    op: compat.OpOverload, args: Sequence[Any], operands: tuple[type, ...]
+) -> tuple[tuple[str, Any], ...]:
+    """By name, the arguments that are given and hold nothing of these types."""
+    return tuple(
+        (parameter.name, tuple(arg) if isinstance(arg, list) else arg)
+        for parameter, arg in zip(compat.schema(op).arguments, args, strict=True)
+        if arg is not None and not any(isinstance(x, operands) for x in leaves(arg))
+    )
+
+
 def as_python_call(op: OpOverload, args: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
     """The reverse of `in_schema_order`. Keywords at their defaults are left out."""
     positional, keywords = [], {}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from rushlight.ir.graph import Primitive, require
 from rushlight.ir.sizes import Size, Symbol, symbols
@@ -56,6 +57,19 @@ class Check(Effect):
 
 
 @dataclass(frozen=True)
+class CustomOp:
+    """Another library's op, as a program outside Python would ask for it."""
+
+    library: str
+    name: str
+    settings: tuple[tuple[str, Any], ...]
+    """Those of its arguments that are not operands."""
+
+    def __str__(self) -> str:
+        return f"{self.library}.{self.name}"
+
+
+@dataclass(frozen=True)
 class Extern(Effect):
     """A call to code outside the graph. `function` must not change or keep its operands."""
 
@@ -64,6 +78,7 @@ class Extern(Effect):
     function: Callable[..., Sequence[Array]] = field(repr=False)
     is_fallback: bool = True
     """Whether the user is to be told that PyTorch runs it."""
+    custom: CustomOp | None = field(default=None, repr=False, compare=False)
 
     def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
         return self.types

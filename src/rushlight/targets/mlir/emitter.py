@@ -16,13 +16,14 @@ from rushlight.errors import InternalError
 from rushlight.ir import ops
 from rushlight.ir import primitives as p
 from rushlight.ir.control import Call
-from rushlight.ir.effects import AsSize
+from rushlight.ir.effects import AsSize, CustomOp, Extern
 from rushlight.ir.graph import Graph, Node, Value
 from rushlight.ir.sizes import Shape, Size
 from rushlight.ir.types import Array, DType
 from rushlight.targets.mlir.printer import (
     Module,
     Ssa,
+    dictionary,
     element_type,
     extents,
     listed,
@@ -71,6 +72,10 @@ def conversion_steps(source: DType, target: DType) -> list[DType]:
     return [DType.f32, target] if halves and DType.f32 not in (source, target) else [target]
 
 
+def _signature(operands: Sequence[Tensor], types: Sequence[str]) -> str:
+    return f"({listed(x.type for x in operands)}) -> ({listed(types)})"
+
+
 class Emitter(SizeWriter):
     """Writes one function. A subclass supplies its dialect's ops."""
 
@@ -116,10 +121,24 @@ class Emitter(SizeWriter):
         """Stop the program unless the margin is not negative, if the dialect can."""
 
     def call(self, op: Call, name: str, operands: Sequence[Tensor], types: list[str]) -> list[Ssa]:
-        signature = f"({listed(x.type for x in operands)}) -> ({listed(types)})"
-        return self.b.several(
-            f"func.call @{string(name)}({listed(operands)}) : {signature}", *types
-        )
+        return self._func_call(name, operands, types)
+
+    def external(
+        self, op: CustomOp, operands: Sequence[Tensor], results: Sequence[Value]
+    ) -> list[Ssa]:
+        """A call to code that the consumer supplies: here, a function without a body."""
+        module, types = self.b.module, self.types_of(results)
+        notes = f"rushlight.op = {string(str(op))}, rushlight.settings = {dictionary(op.settings)}"
+        key = str(op), f"{_signature(operands, types)} attributes {{{notes}}}\n"
+        if key not in module.function_names:
+            earlier = sum(other[0] == key[0] for other in module.function_names)
+            name = module.function_names[key] = f"{op}${earlier}" if earlier else str(op)
+            module.functions.append([f"func.func private @{string(name)}", key[1]])
+        return self._func_call(module.function_names[key], operands, types)
+
+    def _func_call(self, name: str, operands: Sequence[Tensor], types: list[str]) -> list[Ssa]:
+        call = f"func.call @{string(name)}({listed(operands)})"
+        return self.b.several(f"{call} : {_signature(operands, types)}", *types)
 
     # Types
 
@@ -239,6 +258,10 @@ class Emitter(SizeWriter):
                 return []
             case Call() as op:
                 return self._call(op, node)
+            case Extern(custom=CustomOp() as custom):
+                held = self.external(custom, [*map(self.whole, node.operands)], node.results)
+                self.b.forget_last()
+                return self.tensors(held, node.results)
         return (self._moved(node) if node.results else None) or self.emit(node)
 
     def _call(self, op: Call, node: Node) -> list[Tensor]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from rushlight.ir.effects import Check
+from rushlight.ir.effects import Check, Extern
 from rushlight.ir.graph import Graph, Node
 from rushlight.passes.expand import refuse
 from rushlight.passes.rewrite import Replacement, rewrite
@@ -21,6 +21,10 @@ def legalised(
     lower: Callable[[Node], Replacement],
 ) -> Graph:
     """`lower` is asked about each node that is not claimed, and about those that it makes."""
-    graph = rewrite(graph, lambda node: None if claims(node) else lower(node))
-    refuse(f"in {title}", [node for node in graph.walk() if not claims(node)])
+
+    def stays(node: Node) -> bool:
+        return claims(node) or (isinstance(node.op, Extern) and node.op.custom is not None)
+
+    graph = rewrite(graph, lambda node: None if stays(node) else lower(node))
+    refuse(f"in {title}", [node for node in graph.walk() if not stays(node)])
     return simplify(graph)

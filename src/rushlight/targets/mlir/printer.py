@@ -98,6 +98,10 @@ def attribute(value: Any) -> str:
     return string(str(value))
 
 
+def dictionary(settings: Iterable[tuple[str, Any]]) -> str:
+    return f"{{{listed(f'{string(key)} = {attribute(value)}' for key, value in settings)}}}"
+
+
 @dataclass(frozen=True)
 class Ssa:
     name: str

@@ -13,7 +13,7 @@ from rushlight.ir import ops
 from rushlight.ir import primitives as p
 from rushlight.ir.composites import Sort
 from rushlight.ir.control import Call, Control, If, While
-from rushlight.ir.effects import AsSize
+from rushlight.ir.effects import AsSize, CustomOp
 from rushlight.ir.graph import Graph, Node, Value, apply
 from rushlight.ir.pointwise import Bitcast, Convert, Map, Pointwise, Select
 from rushlight.ir.sizes import Shape, Size, clamp
@@ -27,11 +27,13 @@ from rushlight.targets.mlir.printer import (
     Ssa,
     attribute,
     dense,
+    dictionary,
     integers,
     is_static,
     listed,
     region,
     string,
+    types,
 )
 from rushlight.targets.mlir.sizes import SizeFunction, Tensor
 
@@ -404,12 +406,28 @@ class StableHlo(Emitter):
         )
 
     def call(self, op: Call, name: str, operands: Sequence[Tensor], types: list[str]) -> list[Ssa]:
-        settings = listed(f"{string(key)} = {attribute(value)}" for key, value in op.settings)
         return self.b.generic(
             "stablehlo.composite",
             operands,
             types,
             name=string(op.name),
-            composite_attributes=f"{{{settings}}}",
+            composite_attributes=dictionary(op.settings),
             decomposition=f"@{string(name)}",
         )
+
+    def external(
+        self, op: CustomOp, operands: Sequence[Tensor], results: Sequence[Value]
+    ) -> list[Ssa]:
+        """Results of dynamic size need their shapes as further operands, until they are refined."""
+        dynamic = not all(is_static(x.shape) for x in results)
+        given = [*operands, *(self._shape(x.shape) for x in results if dynamic)]
+        places = f"dense<{[*range(len(operands), len(given))]}> : tensor<{len(results)}xi64>"
+        notes = [
+            f"call_target_name = {string(str(op))}",
+            f"api_version = 4 : i32, backend_config = {dictionary(op.settings)}",
+            f"has_side_effect = {attribute(not results)}",
+            *[f"indices_of_shape_operands = {places}"] * dynamic,
+        ]
+        made = self.types_of(results)
+        call = f'"stablehlo.custom_call"({listed(given)}) {{{listed(notes)}}}'
+        return self.b.several(f"{call} : ({types(given)}) -> ({listed(made)})", *made)

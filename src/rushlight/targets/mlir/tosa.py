@@ -7,6 +7,7 @@ elementwise ops, and values stay in the layout that made them until an op needs 
 from __future__ import annotations
 
 import functools
+import json
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,6 +17,7 @@ from rushlight.ir import ops, sizes
 from rushlight.ir import primitives as p
 from rushlight.ir.composites import ArgReduce
 from rushlight.ir.control import If, While
+from rushlight.ir.effects import CustomOp
 from rushlight.ir.graph import Graph, Node, Value
 from rushlight.ir.pointwise import Convert, Map, Pointwise, Select
 from rushlight.ir.sizes import Shape, Size
@@ -28,7 +30,7 @@ from rushlight.targets.mlir.emitter import (
     conversion_steps,
     long_axes,
 )
-from rushlight.targets.mlir.printer import Module, Ssa, dense, integers, is_static, region
+from rushlight.targets.mlir.printer import Module, Ssa, dense, integers, is_static, region, string
 from rushlight.targets.mlir.sizes import SizeFunction, Tensor
 
 _NAMES = {
@@ -94,6 +96,18 @@ class Tosa(Emitter):
         """An op whose result has the dtype of its first operand."""
         assert isinstance(operands[0], Tensor)
         return self.generic(f"tosa.{name}", operands, operands[0].dtype, shape, (), **properties)
+
+    def external(
+        self, op: CustomOp, operands: Sequence[Tensor], results: Sequence[Value]
+    ) -> list[Ssa]:
+        return self.b.generic(
+            "tosa.custom",
+            operands,
+            self.types_of(results),
+            domain_name=string(op.library),
+            operator_name=string(op.name),
+            implementation_attrs=string(json.dumps(dict(op.settings), default=str)),
+        )
 
     # Sizes, as shapes of rank 1
 
