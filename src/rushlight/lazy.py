@@ -10,6 +10,7 @@ from rushlight.garbage import uncollected
 
 with uncollected():
     from rushlight.frontend import compat
+    from rushlight.frontend.compat import for_lazy
     from rushlight.frontend.lazy import dispatch, modules
     from rushlight.frontend.lazy.device import DEVICE
 
@@ -18,8 +19,9 @@ if TYPE_CHECKING:
 
 __all__ = ["configure", "mark_step", "metrics", "op_by_op", "pending"]
 
-_libraries = dispatch.register()
-compat.around_conversions(modules.keeping_parameters)
+with compat.needed_by(__name__):
+    _libraries = dispatch.register()
+for_lazy.around_conversions(modules.keeping_parameters)
 
 
 def mark_step() -> None:

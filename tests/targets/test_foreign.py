@@ -8,12 +8,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import assert_same, check
-from rushlight.ir.interpreter import interpret
 from torch import nn
 
 import rushlight
 import rushlight.lazy
 from rushlight.extend import PRIMITIVES, Target
+from rushlight.ir.interpreter import interpret
 from rushlight.ir.readings import readings
 from rushlight.ir.sizes import evaluate
 from rushlight.ir.text import name_of

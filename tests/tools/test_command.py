@@ -98,3 +98,11 @@ def test_explain_and_an_object_file(folder):
     run("compile", "a.pt2", "-o", "arm.o", "--cpu", "neoverse-n1")
     assert (folder / "arm.o").read_bytes()[18] == 183  # ELF's number for aarch64.
     assert "arm_run(" in (folder / "arm.h").read_text()
+
+
+def test_doctor_tries_every_way_in_and_every_target():
+    report = json.loads(run("doctor", "--json"))
+    assert {"torch.compile", "lazy tensors", "cpu", "iree", "triton target"} < report[
+        "checks"
+    ].keys()
+    assert set(report["checks"].values()) == {"ok"} and "omp" in report["threads"]

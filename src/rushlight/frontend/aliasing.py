@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from rushlight.frontend import compat
 from rushlight.frontend.compat import OpOverload
 from rushlight.frontend.recorder import Recipe, Slot, Step
 from rushlight.frontend.spellings import pure_twin
@@ -33,7 +34,7 @@ from rushlight.ir.graph import Source
 from rushlight.ir.shapes import dense_order, dense_strides, flatten
 from rushlight.ir.sizes import Size, known_le, product
 
-aten = torch.ops.aten
+aten = compat.aten
 
 _SAME = (aten.alias, aten.detach, aten.lift_fresh)
 _RESHAPES = (aten.view, aten._reshape_alias, aten.squeeze, aten.unsqueeze)

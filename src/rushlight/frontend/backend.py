@@ -17,6 +17,7 @@ from rushlight.errors import InputError, UnsupportedError
 from rushlight.frontend import compat, devices
 from rushlight.frontend.calling import Caller, OutOfReachError, symbol_readers
 from rushlight.frontend.capture import Capture, beyond_limits
+from rushlight.frontend.compat import for_compile
 from rushlight.frontend.frozen import Prepared
 from rushlight.frontend.importer import import_trace
 from rushlight.frontend.options import Options
@@ -48,7 +49,7 @@ def backend(
             with contextlib.suppress(NeedsAotError):
                 given = zip(inputs, module.graph.find_nodes(op="placeholder"), strict=True)
                 frozen = [
-                    isinstance(x, torch.nn.Parameter) or compat.is_weight(node)
+                    isinstance(x, torch.nn.Parameter) or for_compile.is_weight(node)
                     for x, node in (given if chosen.freeze else ())
                 ]
                 return _Compilation(module, chosen, from_aot=False, frozen=frozen).finish()
@@ -73,7 +74,7 @@ def _needs_autograd(module: fx.GraphModule) -> bool:
             if compat.is_traceable_wrapper_subclass(value) or (
                 isinstance(value, torch.Tensor)
                 and node.op != "placeholder"
-                and compat.starts_or_extends_autograd(value, node, grad_mode)
+                and for_compile.starts_or_extends_autograd(value, node, grad_mode)
             ):
                 return True
     return False
@@ -90,14 +91,14 @@ def _through_aot(
     if (device := devices.device_of(module, options)) != compat.CPU:
         devices.keep_layouts(module)
     with compat.without_vendor_ops(device):
-        compiled, written = compat.through_aot_autograd(
+        compiled, written = for_compile.through_aot_autograd(
             module, inputs, lambda graph: _Compilation(graph, options, from_aot=True).finish()
         )
     plain = [k for k, x in enumerate(inputs) if type(x) in (torch.Tensor, torch.nn.Parameter)]
     targets = {place for place, k in enumerate(plain) if k in written}
 
     def call(*args: Any) -> Any:
-        if compat.has_tangents(args):
+        if for_compile.has_tangents(args):
             return _in_pytorch(module, options, _TANGENTS, args)
         # AOTAutograd has already reordered the reads and writes, as if no two inputs overlapped.
         if targets and find_overlaps([args[k] for k in plain], targets):
@@ -201,7 +202,7 @@ class _Compilation:
             run = devices.with_numbers_moved(self._module, self._device, run)
 
         def call(*args: Any) -> Any:
-            if compat.has_tangents(args):
+            if for_compile.has_tangents(args):
                 return _in_pytorch(self._module, self._options, _TANGENTS, args)
             if shortcut and not compat.is_profiling():
                 return shortcut(args)

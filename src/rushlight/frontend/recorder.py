@@ -30,7 +30,7 @@ from rushlight.frontend.trace import (
 from rushlight.ir.limits import MOST_RANK
 from rushlight.ir.sizes import Expr
 
-aten = torch.ops.aten
+aten = compat.aten
 
 _FILLS = (aten.scalar_tensor, aten.full, aten.full_like, aten.new_full, aten.fill, aten.masked_fill)
 _SQUEEZES = (aten.squeeze, aten.squeeze_, aten.squeeze_copy)

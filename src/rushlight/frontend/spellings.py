@@ -16,7 +16,7 @@ from rushlight.frontend.trace import (
     written_positions,
 )
 
-aten = torch.ops.aten
+aten = compat.aten
 
 
 def _pieces(x: torch.Tensor, lengths: Sequence[Any], dim: int) -> list[torch.Tensor]:

@@ -39,7 +39,7 @@ from rushlight.targets.mlir.printer import (
 )
 from rushlight.targets.mlir.sizes import SizeFunction, SizeWriter, Tensor
 
-aten = torch.ops.aten
+aten = compat.aten
 
 _SIZE_OPS = {"div": "aten.floordiv", "rem": "aten.remainder", "min": "prim.min", "max": "prim.max"}
 _DTYPES = "uint8 int8 int16 int32 int64 float16 float32 float64"

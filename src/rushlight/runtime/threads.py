@@ -9,7 +9,8 @@ import ctypes
 import functools
 import os
 
-_LIBRARIES = ("libgomp.so.1", "libomp.so", "libomp.so.5", "libiomp5.so", "libomp.dylib")
+_LIBRARIES = (None, "libgomp.so.1", "libomp.so", "libomp.so.5", "libiomp5.so", "libomp.dylib")
+"""First is the process itself: a runtime in LD_PRELOAD takes PyTorch's calls, and so must ours."""
 _forked: list[None] = []
 
 
@@ -33,6 +34,15 @@ def _after_fork() -> None:
 def team() -> int:
     """The address of `parallel(function, argument, threads, flags)`; or 0, for the code's own."""
     return 0 if _forked else _loaded_runtime()
+
+
+def runtime_file() -> str | None:
+    """The library that `team` is in."""
+    if not team():
+        return None
+    found = (ctypes.c_char_p * 4)()  # A Dl_info, which starts with the file's name.
+    ctypes.CDLL(None).dladdr(ctypes.c_void_p(team()), found)
+    return os.fsdecode(found[0] or b"?")
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -50,6 +50,8 @@ def _command(function: Callable[..., Report]) -> click.Command:
             )
             sys.exit(_BUG if is_bug else _UNSUPPORTED if is_unsupported else _FAILED)
         click.echo(json.dumps(data) if as_json else text)
+        if data.get("failed"):
+            sys.exit(_FAILED)
 
     return main.command(function.__name__.removeprefix("_"))(run)
 
@@ -220,6 +222,21 @@ def _opt(file: str, names: tuple[str, ...]) -> Report:
     for name in names:
         graph = verify(PASSES[name](graph))
     return {"graph": str(graph)}, str(graph)
+
+
+@_command
+def _doctor() -> Report:
+    """Show the versions and the processor, and try each way in and each target."""
+    from rushlight.tools import doctor
+
+    checks = {}
+    for name, check in doctor.checks().items():
+        with _progress(f"Trying {name}"):
+            checks[name] = doctor.outcome(check)
+    facts = doctor.facts()
+    failed = [name for name, outcome in checks.items() if outcome.startswith(doctor.FAILED)]
+    lines = (f"{name:<18}{value}" for name, value in (*facts.items(), ("", ""), *checks.items()))
+    return {**facts, "checks": checks, "failed": failed}, "\n".join(map(str.rstrip, lines))
 
 
 @_command

@@ -12,6 +12,7 @@ from torch.export import ExportedProgram
 
 from rushlight.errors import UnsupportedError
 from rushlight.frontend import compat
+from rushlight.frontend.compat import for_export
 from rushlight.frontend.recorder import Recorder
 from rushlight.frontend.symbols import Scalar, symbol_of
 from rushlight.ir import ops
@@ -30,7 +31,7 @@ def declared_symbols(program: ExportedProgram, shape_env: Any) -> dict[Any, Symb
     them. So do we, and what would go wrong at those sizes becomes a guard.
     """
     declared: dict[Any, Symbol] = {}
-    names = compat.dim_names(shape_env) if shape_env else {}
+    names = for_export.dim_names(shape_env) if shape_env else {}
     for symbol, span in program.range_constraints.items():
         if symbol.is_Symbol and (hint := compat.symbol_facts(shape_env, symbol)[2]) is not None:
             name = names.get(symbol, "")
@@ -77,7 +78,7 @@ def contract_of(
     mentioned = [*conditions, *(x.expression for x in numbers if isinstance(x, Scalar))]
     mentioned += [x for x in known.originals.values() if not known.depends_on_data(x)]
     free = {s for x in mentioned for s in x.free_symbols}
-    names = {s.name: known.convert(compat.replaced(shape_env, s)) for s in free}
+    names = {s.name: known.convert(for_export.replaced(shape_env, s)) for s in free}
     formulas = Formulas(names | {k: v for x in arguments for k, v in _spellings(x).items()})
     for symbol, original in list(known.originals.items()):
         if not original.is_Symbol:
@@ -89,7 +90,7 @@ def contract_of(
 
     guards: dict[Size, str] = {}
     # A live program has its guards in sympy; one that was loaded has them only as text.
-    for text in (*map(compat.python_text, conditions), *compat.exported_guards(program)):
+    for text in (*map(compat.python_text, conditions), *for_export.exported_guards(program)):
         if not re.search(r"\.(stride|storage_offset)\(", text):
             guards.setdefault(formulas.margin(text), plain(text))
     for room in rooms:

@@ -16,6 +16,7 @@ from rushlight.errors import UnsupportedError
 from rushlight.frontend import compat
 from rushlight.frontend.aliasing import Alias
 from rushlight.frontend.capture import Capture, beyond_limits
+from rushlight.frontend.compat import for_export
 from rushlight.frontend.export.guards import contract_of, declared_symbols
 from rushlight.frontend.export.library import TorchLibrary
 from rushlight.frontend.export.sources import Exported
@@ -109,7 +110,11 @@ def take_snapshot(exported: Exported, keep: Collection[compat.OpOverload]) -> Sn
     shape_env = compat.shape_env_of(examples)
     symbols = Symbols(shape_env, declared_symbols(program, shape_env))
     recorder = Recorder(symbols, whole={*RULES, *keep})
-    with compat.learning_guards(shape_env), torch.no_grad(), torch.autocast("cpu", enabled=False):
+    with (
+        for_export.learning_guards(shape_env),
+        torch.no_grad(),
+        torch.autocast("cpu", enabled=False),
+    ):
         return _Reader(exported, examples, recorder).snapshot(keep, dump)
 
 
@@ -130,7 +135,7 @@ def _held_tensors(program: ExportedProgram) -> dict[int, tuple[str, torch.Tensor
 def _ties(held: Mapping[int, tuple[str, torch.Tensor]]) -> dict[int, int]:
     first: dict[Any, int] = {}
     for name, x in held.values():
-        if not compat.is_plain(x) or compat.is_fake(x):
+        if not compat.is_plain(x) or for_export.is_fake(x):
             raise UnsupportedError(
                 f"Rushlight cannot export {name}: it is not dense data on the CPU"
             )

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from rushlight.errors import InputError
 from rushlight.frontend import compat
+from rushlight.frontend.compat import for_export
 
 _LAYOUT_DEPENDENT = ("as_strided", "contiguous", "flatten", "ravel", "reshape", "reshape_as", "to")
 """The calls that make a view or a copy according to a tensor's strides."""
@@ -55,7 +56,7 @@ def exported(
     module = source if isinstance(source, torch.nn.Module) else _as_module(source, len(args))
     args, kwargs = _distinct((tuple(args), dict(kwargs or {})))
     watch = _LayoutWatch()
-    with compat.keeping_lines_of(source), watch:
+    with for_export.keeping_lines_of(source), watch:
         program = torch.export.export(
             module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=strict
         )
@@ -121,7 +122,7 @@ def _as_module(function: Callable[..., Any], count: int) -> torch.nn.Module:
         "Function", (torch.nn.Module,), {"forward": staticmethod(forward)}
     )()
     if isinstance(owner := getattr(function, "__self__", None), torch.nn.Module):
-        compat.share_contents(module, owner)
+        for_export.share_contents(module, owner)
     elif inspect.isfunction(function):
         used = inspect.getclosurevars(function)
         for name, value in {**used.globals, **used.nonlocals}.items():
@@ -143,7 +144,7 @@ class _LayoutWatch(TorchFunctionMode):
         if (
             getattr(func, "__name__", None) in _LAYOUT_DEPENDENT
             and args
-            and compat.is_fake(args[0])
+            and for_export.is_fake(args[0])
         ):
             self._asked.append((args[0], compat.version(args[0])))
         return func(*args, **kwargs or {})

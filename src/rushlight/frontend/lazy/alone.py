@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from rushlight.frontend import compat
+from rushlight.frontend.compat import for_lazy
 from rushlight.frontend.lazy.plans import Tracer, filled, make_plan
 from rushlight.frontend.lazy.steps import Steps
 from rushlight.frontend.lazy.tape import Cell, Entry, Owner, Place, Recording
@@ -22,7 +23,7 @@ class Alone:
         """The tensors must be dense. NotImplemented if compiled code would not compute the op."""
         tensors, owner = [x for x in leaves((args, kwargs)) if isinstance(x, torch.Tensor)], Owner()
         metas = [Meta(x.dtype, tuple(x.shape), x.stride()) for x in tensors]
-        with compat.plain_dispatch():
+        with for_lazy.plain_dispatch():
             plan = make_plan(self._tracer, op, args, kwargs, metas, floats=0)
             if plan.obstacle or plan.left or plan.view or plan.draws:
                 return NotImplemented

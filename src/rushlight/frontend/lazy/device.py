@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 from rushlight.errors import UnsupportedError
-from rushlight.frontend import compat
 from rushlight.frontend.capture import users_line
+from rushlight.frontend.compat import for_lazy
 from rushlight.frontend.lazy.plans import Plan, Tracer
 from rushlight.frontend.lazy.steps import Steps
 from rushlight.frontend.lazy.tape import FIRST_LIMIT, Cell, Entry, Place, Recording, next_cut
@@ -109,7 +109,7 @@ class Device:
             self.run(why, reading=True)
         if place.cell.error:
             self._raise(place.cell.error)
-        with compat.plain_dispatch():
+        with for_lazy.plain_dispatch():
             return place.real()
 
     def mark_step(self) -> None:
@@ -125,7 +125,7 @@ class Device:
             self.metrics.early_runs[
                 why if anywhere else "{} at {}:{}".format(why, *users_line())
             ] += 1
-        with compat.plain_dispatch():
+        with for_lazy.plain_dispatch():
             recording, failure = Recording(self.tape, Cell.is_live), None
             try:
                 ready = self._prepared(recording)

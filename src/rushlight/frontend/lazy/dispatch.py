@@ -13,7 +13,7 @@ import torch
 from rushlight.errors import UnsupportedError
 from rushlight.frontend import compat
 from rushlight.frontend.capture import users_line
-from rushlight.frontend.compat import OpOverload
+from rushlight.frontend.compat import OpOverload, for_lazy
 from rushlight.frontend.lazy.device import DEVICE
 from rushlight.frontend.lazy.recording import (
     adopt,
@@ -29,7 +29,7 @@ from rushlight.frontend.spellings import pure_twin, respell
 from rushlight.frontend.trace import Unsupported, in_schema_order, leaves, map_leaves
 from rushlight.ir.graph import Source
 
-aten = torch.ops.aten
+aten = compat.aten
 Handler = Callable[[OpOverload, Any, Any], Any]
 
 
@@ -94,7 +94,7 @@ def _in_pytorch(op: OpOverload, args: Any, kwargs: Any) -> Any:
         return adopt(result.detach().resolve_conj().resolve_neg().clone())
 
     args, kwargs = map_leaves(real, (args, kwargs))
-    with compat.plain_dispatch():
+    with for_lazy.plain_dispatch():
         results = op(*args, **kwargs)
     return map_leaves(lazy, results)
 
@@ -141,7 +141,7 @@ def _stand_in(x: Any) -> Any:
 def _empty(op: OpOverload, args: Any, kwargs: Any) -> torch.Tensor:
     """PyTorch's own kernel chooses the strides. Pages that are never touched cost nothing."""
     device = kwargs.get("device") or LAZY
-    with compat.plain_dispatch():
+    with for_lazy.plain_dispatch():
         on = {"device": compat.CPU if device.type == "lazy" else device}
         data: torch.Tensor = op(*map(_stand_in, args), **kwargs | on)
     return adopt(data) if device.type == "lazy" else data
@@ -183,7 +183,7 @@ def _copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torc
         cell = target._place.cell
         DEVICE.uploading(source.nbytes)
         if DEVICE.number not in (cell.read_in, cell.written_in):
-            with compat.plain_dispatch():
+            with for_lazy.plain_dispatch():
                 read(target, "").copy_(source)
             return target
         source = source.cpu()

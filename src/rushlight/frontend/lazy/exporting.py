@@ -8,8 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from rushlight.errors import InputError
-from rushlight.frontend import compat
-from rushlight.frontend.compat import pytree
+from rushlight.frontend.compat import for_lazy, pytree
 from rushlight.frontend.export.library import TorchLibrary
 from rushlight.frontend.export.program import Program
 from rushlight.frontend.export.snapshot import Held, Snapshot, copied, placed
@@ -33,7 +32,7 @@ def pending_program(outputs: Any) -> Program:
         raise InputError(f"pending takes tensors on the lazy device, not {what}")
     if not tensors:
         raise InputError("pending needs the lazy tensors that the program should return")
-    with DEVICE.lock, compat.plain_dispatch():
+    with DEVICE.lock, for_lazy.plain_dispatch():
         return Program(_snapshot(tensors, TorchLibrary({}, [], tree)))
 
 

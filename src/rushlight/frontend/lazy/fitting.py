@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from rushlight.frontend import compat
+from rushlight.frontend.compat import for_lazy
 from rushlight.frontend.symbols import Symbols
 from rushlight.ir.sizes import Expr, Size, Symbol, evaluate
 
@@ -74,7 +74,7 @@ class Fit:
 
     def _symbol(self, column: Column, is_extent: bool) -> Size:
         shape_env, name = self._symbols.shape_env, f"number{len(self.free)}"
-        number = compat.new_integer(shape_env, name, column[-1], is_extent or min(column) >= 2)
+        number = for_lazy.new_integer(shape_env, name, column[-1], is_extent or min(column) >= 2)
         symbol = self._symbols.size(number)
         assert isinstance(symbol, Symbol)
         self.free[symbol] = len(self.sizes)

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from rushlight.errors import UnsupportedError
-from rushlight.frontend import compat
+from rushlight.frontend.compat import for_lazy
 from rushlight.frontend.lazy.tensor import LazyTensor, users_attributes
 
 
@@ -50,5 +50,5 @@ def _in_place(name: str, old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
             " new one, which an optimiser that was made earlier will not update",
             stacklevel=2,
         )
-    compat.attach_hooks(kept, old)
+    for_lazy.attach_hooks(kept, old)
     return kept

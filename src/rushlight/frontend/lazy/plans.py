@@ -12,7 +12,7 @@ import torch
 from rushlight.errors import RushlightError
 from rushlight.frontend import compat
 from rushlight.frontend.aliasing import Alias, Functionaliser, Storage
-from rushlight.frontend.compat import OpOverload
+from rushlight.frontend.compat import OpOverload, for_lazy
 from rushlight.frontend.extern import must_run
 from rushlight.frontend.importer import import_trace
 from rushlight.frontend.recorder import Recorder
@@ -80,7 +80,7 @@ class Tracer:
     """Traces calls on fake tensors. All the sizes and floats that it knows are its own."""
 
     def __init__(self) -> None:
-        self.symbols = Symbols(compat.new_shape_env())
+        self.symbols = Symbols(for_lazy.new_shape_env())
         self.recorder = Recorder(self.symbols, whole=RULES)
         self._floats: list[Scalar] = []
 
@@ -90,7 +90,7 @@ class Tracer:
         PyTorch has no values for them, and so can rely on none.
         """
         while len(self._floats) < len(given):
-            self._floats.append(self.symbols.converted(compat.new_float(self.symbols.shape_env)))
+            self._floats.append(self.symbols.converted(for_lazy.new_float(self.symbols.shape_env)))
         return [functionaliser.item(*pair) for pair in zip(given, self._floats, strict=False)]
 
     def follow(
@@ -101,7 +101,7 @@ class Tracer:
         **contents: Sequence[Any],
     ) -> Any:
         args, kwargs = template.filled(tensors=[x.meta for x in operands], **contents)
-        with compat.default_dtype(template.default_dtype):
+        with for_lazy.default_dtype(template.default_dtype):
             recipe = self.recorder.recipe(template.op, args, kwargs)
         return functionaliser.follow(recipe, operands)
 
@@ -114,7 +114,7 @@ def _blank(op: OpOverload, args: Any, kwargs: Any, lifts: bool) -> Plan:
         return Hole(kind, len(found[kind]) - 1)
 
     def argument(parameter: Any, value: Any) -> Any:
-        may_vary = compat.takes_symbols(parameter.real_type)
+        may_vary = for_lazy.takes_symbols(parameter.real_type)
 
         def leaf(x: Any) -> Any:
             if isinstance(x, torch.Tensor):
@@ -142,11 +142,11 @@ def make_plan(
     """With the call's `floats` lifted, unless that is 0. Raises what eager would, of its sizes."""
     plan = _blank(op, args, kwargs, lifts=floats > 0)
     try:
-        with compat.quiet_fakes():
+        with for_lazy.quiet_fakes():
             _try_out(tracer, plan, metas, floats)
     except CannotTraceError as error:
         plan.obstacle = str(error)
-    except compat.NO_FAKE_KERNEL:
+    except for_lazy.NO_FAKE_KERNEL:
         plan.obstacle = "PyTorch cannot tell the sizes of its results"
     except Exception as error:
         if not plan.lifts:

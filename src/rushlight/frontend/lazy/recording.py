@@ -11,7 +11,7 @@ import torch
 from rushlight.errors import UnsupportedError
 from rushlight.frontend import compat
 from rushlight.frontend.capture import users_line
-from rushlight.frontend.compat import OpOverload
+from rushlight.frontend.compat import OpOverload, for_lazy
 from rushlight.frontend.lazy.device import DEVICE
 from rushlight.frontend.lazy.plans import Hole, Plan, filled, make_plan
 from rushlight.frontend.lazy.tape import Cell, Entry, Owner, Place
@@ -21,7 +21,7 @@ from rushlight.frontend.trace import Meta, leaves, written_positions
 from rushlight.ir.shapes import dense_order
 from rushlight.runtime.program import span_of
 
-aten = torch.ops.aten
+aten = compat.aten
 
 _LONGEST_CHAIN = 32
 _TAKE_CPU_TENSORS = ("index", "_unsafe_index", "_index_put", "_ctc_loss", "copy_")
@@ -53,7 +53,7 @@ def _describe(
 def _brought(op: OpOverload, x: torch.Tensor) -> LazyTensor:
     if not x.is_cpu or (x.dim() and not op.overloadpacket.__name__.startswith(_TAKE_CPU_TENSORS)):
         raise _two_devices(op, x)
-    with compat.plain_dispatch():
+    with for_lazy.plain_dispatch():
         return adopt(x.detach().resolve_conj().resolve_neg().clone())
 
 
@@ -82,7 +82,7 @@ def _new(
     key: Any, op: OpOverload, args: Any, kwargs: Any, tensors: list[LazyTensor], floats: list[float]
 ) -> Plan:
     metas = [replace(x._place.meta, offset=0) for x in tensors]
-    with compat.plain_dispatch():
+    with for_lazy.plain_dispatch():
         plan = make_plan(DEVICE.tracer, op, args, kwargs, metas, len(floats))
     DEVICE.plans[key] = plan
     return plan
@@ -161,7 +161,7 @@ def adopt(data: torch.Tensor) -> LazyTensor:
     shape, strides, owner = tuple(data.shape), data.stride(), Owner()
     if dense_order(shape, strides) is not None or not data.numel():
         return wrap(Place(Cell(owner, data), Meta(data.dtype, shape, strides)), owner)
-    with compat.plain_dispatch():
+    with for_lazy.plain_dispatch():
         flat = data.as_strided([span_of(shape, strides)], [1])
     return as_strided(adopt(flat), shape, strides, 0)
 

@@ -14,6 +14,7 @@ from rushlight import pipeline
 from rushlight.dump import Dump
 from rushlight.frontend import compat
 from rushlight.frontend.calling import Caller, conform
+from rushlight.frontend.compat import for_lazy
 from rushlight.frontend.importer import import_trace
 from rushlight.frontend.lazy.fitting import Fit
 from rushlight.frontend.lazy.plans import Tracer
@@ -145,7 +146,7 @@ def _compiled(
     if any(row != rows[-1] for row in rows):
         own = Tracer()  # Its guards must be this step's alone.
         try:
-            with compat.quiet_fakes():
+            with for_lazy.quiet_fakes():
                 step = Step(recording, own, Fit(own.symbols, rows), target)
         except (CannotTraceError, RuntimeError, TypeError):
             pass  # Some of PyTorch's fake kernels take no symbolic sizes.

@@ -10,11 +10,12 @@ import numpy as np
 import torch
 
 from rushlight.frontend import compat
+from rushlight.frontend.compat import for_lazy
 from rushlight.frontend.lazy.device import DEVICE
 from rushlight.frontend.lazy.tape import Owner, Place
 
 LAZY = torch.device("lazy", 0)
-OWN_ATTRIBUTES = frozenset(("_place", "_owner", compat.PARAMETER_MARK))
+OWN_ATTRIBUTES = frozenset(("_place", "_owner", for_lazy.PARAMETER_MARK))
 
 
 class LazyTensor(torch.Tensor):
@@ -23,7 +24,7 @@ class LazyTensor(torch.Tensor):
     _place: Place
     _owner: Owner
 
-    __torch_function__ = compat.NO_TORCH_FUNCTION
+    __torch_function__ = for_lazy.NO_TORCH_FUNCTION
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -33,11 +34,11 @@ class LazyTensor(torch.Tensor):
 
     @property
     def data(self) -> torch.Tensor:
-        return compat.DATA.__get__(self)  # type: ignore[no-any-return]
+        return for_lazy.DATA.__get__(self)  # type: ignore[no-any-return]
 
     @data.setter
     def data(self, new: torch.Tensor) -> None:
-        compat.DATA.__set__(self, new)
+        for_lazy.DATA.__set__(self, new)
         assert isinstance(new, LazyTensor)  # PyTorch has refused anything else.
         self._place, self._owner = new._place, new._owner
 
@@ -97,7 +98,7 @@ def users_attributes(tensor: torch.Tensor) -> dict[str, Any]:
 
 def wrap(place: Place, owner: Owner) -> LazyTensor:
     dtype, shape, strides = place.key
-    tensor: LazyTensor = compat.make_wrapper(
+    tensor: LazyTensor = for_lazy.make_wrapper(
         LazyTensor, shape, strides, place.offset, None, dtype, torch.strided, LAZY
     )
     tensor._place, tensor._owner = place, owner

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from rushlight.frontend import compat
 from rushlight.frontend.rules.pointwise import add, mul, sub
 from rushlight.frontend.rules.registry import Checker, aten, rule
 from rushlight.frontend.rules.windows import along
@@ -18,7 +19,7 @@ from rushlight.ir.ops import Operand
 from rushlight.ir.sizes import Size
 from rushlight.ir.types import DType, TensorType
 
-quantized = torch.ops.quantized_decomposed
+quantized = compat.Ops(torch.ops.quantized_decomposed)
 
 
 def _promoting(function: Callable[..., Value], a: Value, b: Value) -> Value:

@@ -21,7 +21,7 @@ from rushlight.ir.shapes import dense_strides
 from rushlight.ir.sizes import Expr
 from rushlight.ir.types import DType, TensorType
 
-aten = torch.ops.aten
+aten = compat.aten
 F = TypeVar("F", bound=Callable[..., Any])
 Stream: TypeAlias = Callable[[], tuple[Operand, int]]
 """Gives a seed, and a number that no other user of that seed gets."""
@@ -96,8 +96,8 @@ RULES: dict[OpOverload, Callable[[Context, Sequence[Any]], Any]] = {}
 
 
 def _overloads(op: OpOverload | OpOverloadPacket) -> list[OpOverload]:
-    if isinstance(op, OpOverload):
-        return [op]
+    if not isinstance(op, OpOverloadPacket):
+        return [op] if isinstance(op, OpOverload) else []
     overloads = [getattr(op, name) for name in op.overloads()]
     return [o for o in overloads if not written_positions(o) and not compat.is_composite(o)]
 

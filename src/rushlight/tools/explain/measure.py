@@ -20,6 +20,7 @@ from rushlight.errors import FallbackWarning, InputError
 from rushlight.files import replacing
 from rushlight.frontend import compat
 from rushlight.frontend.backend import backend
+from rushlight.frontend.compat import for_compile
 from rushlight.frontend.export.program import Program, export
 from rushlight.frontend.export.sources import exported, is_exported
 from rushlight.frontend.tensors import copies
@@ -69,7 +70,7 @@ def explain(source: Any, args: Sequence[Any] = ()) -> Explanation:
         torch.random.fork_rng([]),
         _restoring_buffers(source),
         gathering() as stages,
-        compat.graph_breaks() as breaks,
+        for_compile.graph_breaks() as breaks,
         _fallbacks() as fallbacks,
     ):
         run, args = _compiled(source, args)
@@ -112,7 +113,9 @@ def _compiled(source: Any, args: Sequence[Any]) -> tuple[Callable[..., Any], Seq
             "explain takes a module, a function, a Program, an ExportedProgram or the path of a"
             f" .pt2 file, not {type(source).__name__}"
         )
-    return compat.compiled_apart(source, lambda *x: backend(*x, options={"target": "cpu"})), args
+    return for_compile.compiled_apart(
+        source, lambda *x: backend(*x, options={"target": "cpu"})
+    ), args
 
 
 def _name(source: Any) -> str:

@@ -1,16 +1,14 @@
-"""Every use of PyTorch's private modules and attributes, so that an upgrade breaks one file."""
+"""Every use of PyTorch's private modules and attributes, so that an upgrade breaks one place.
+
+Here is what all the ways in share. What only one needs is in a module beside this, so that its loss
+turns off that one alone. tests/frontend/test_compat.py states what each thing assumes.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
-import logging
-import re
-import threading
-import traceback
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -26,17 +24,18 @@ from torch._subclasses.fake_tensor import (
     DynamicOutputShapeException,
     FakeTensor,
     FakeTensorMode,
-    UnsupportedOperatorException,
     unset_fake_temporarily,
 )
-from torch.autograd import forward_ad, profiler
-from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
+from torch.autograd import profiler
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+from rushlight.errors import UnsupportedError
 
 __all__ = [
     "FakeTensorMode",
@@ -75,6 +74,39 @@ empty_strided: Callable[..., torch.Tensor] = vars(torch._C._dynamo.guards)["_emp
 """`(shape, strides, dtype)`, with no trip through the dispatcher."""
 
 
+@contextlib.contextmanager
+def needed_by(way_in: str) -> Iterator[None]:
+    """Around the code that sets a way in up."""
+    try:
+        yield
+    except (ImportError, AttributeError, RuntimeError) as error:
+        raise UnsupportedError(
+            f"{way_in} is turned off, since PyTorch {torch.__version__} has changed something that"
+            f" it needs: {error}. `rushlight doctor` shows what still works."
+        ) from error
+
+
+class Absent:
+    """Stands for an op that this version of PyTorch lacks, and for its overloads."""
+
+    def __getattr__(self, overload: str) -> Absent:
+        return self
+
+
+class Ops:
+    """A namespace of `torch.ops`, in which a rule may name an op that is not there."""
+
+    def __init__(self, namespace: Any) -> None:
+        self._namespace = namespace
+
+    def __getattr__(self, name: str) -> Any:
+        vars(self)[name] = op = getattr(self._namespace, name, Absent())
+        return op
+
+
+aten = Ops(torch.ops.aten)
+
+
 def schema(op: OpOverload) -> Any:
     return op._schema
 
@@ -109,7 +141,7 @@ def tracing(mode: FakeTensorMode, device: torch.device) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(mode)
         stack.enter_context(enable_python_dispatcher())
-        stack.enter_context(_without_wrong_pieces())
+        stack.enter_context(without_wrong_pieces())
         stack.enter_context(without_vendor_ops(device))
         if not torch.is_autocast_enabled(device.type):
             stack.enter_context(torch._C._AutoDispatchBelowAutograd())
@@ -134,7 +166,7 @@ def _upsample_by_size(plain: OpOverload, x: torch.Tensor, size: Any, *rest: Any)
 
 
 @contextlib.contextmanager
-def _without_wrong_pieces() -> Iterator[None]:
+def without_wrong_pieces() -> Iterator[None]:
     """Stop the Python dispatcher from taking `interpolate` apart: for some scale factors, its
     pieces pick other elements than eager's kernels do. Those of the margin losses count labels
     that eager ignores."""
@@ -197,13 +229,6 @@ def is_plain(tensor: torch.Tensor, device: torch.device = CPU) -> bool:
     )
 
 
-def is_weight(placeholder: torch.fx.Node) -> bool:
-    """Whether Dynamo takes this input from among a module's parameters or buffers."""
-    source: Any = getattr(placeholder, "_dynamo_source", None)
-    name = "" if source is None else source.name() if callable(source.name) else source.name
-    return re.search(r"\._(parameters|buffers)\[[^\[]*$", name) is not None
-
-
 def example_value(node: torch.fx.Node) -> Any:
     """The fake value that Dynamo or AOTAutograd left on a node."""
     return node.meta.get("example_value", node.meta.get("val"))
@@ -222,25 +247,6 @@ def fresh_symbols(shape_env: Any) -> Iterator[set[Any]]:
         del pending[count:]
 
 
-def starts_or_extends_autograd(result: torch.Tensor, node: torch.fx.Node, grad_mode: bool) -> bool:
-    """Whether a node's fake result has a place in an autograd graph that its operands lack.
-
-    A view of a parameter, taken without gradients, still says that it requires them.
-    """
-    if not result.requires_grad:
-        return False
-    if any(result is example_value(operand) for operand in node.all_input_nodes):
-        return grad_mode
-    return not result._is_view() or grad_mode
-
-
-def has_tangents(args: Sequence[Any]) -> bool:
-    """Whether any argument is a dual tensor of forward-mode differentiation."""
-    return forward_ad._current_level >= 0 and any(
-        isinstance(x, torch.Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in args
-    )
-
-
 def shape_env_of(examples: Sequence[Any]) -> Any:
     for value in examples:
         if isinstance(value, FakeTensor):
@@ -254,11 +260,6 @@ def shape_env_of(examples: Sequence[Any]) -> Any:
 def spellings(number: Any) -> tuple[Any, Any]:
     """A symbolic number's expression, after and before PyTorch learnt which symbols are equal."""
     return number.node.expr, number.node._expr
-
-
-def replaced(shape_env: Any, symbol: Any) -> Any:
-    """What PyTorch has since learnt a sympy symbol to be. Its earlier guards still name it."""
-    return shape_env.replace(symbol)
 
 
 def evaluate(expression: Any, values: dict[Any, Any]) -> Any:
@@ -306,41 +307,6 @@ def item_of_scalar_input(tensor: Any) -> Any:
     )
 
 
-def through_aot_autograd(
-    module: torch.fx.GraphModule, inputs: Sequence[Any], compiler: Callable[..., Any]
-) -> tuple[Callable[..., Any], set[int]]:
-    """Let AOTAutograd make ATen graphs of the forward and backward passes, for `compiler`.
-
-    Gives the function that runs them, and the positions of the inputs that it may write to.
-    """
-    from torch._dynamo.backends.common import aot_autograd  # This takes half a second.
-
-    written: set[int] = set()
-
-    def boxed(graph: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
-        compiled = compiler(graph)
-
-        def call(args: list[Any]) -> Any:
-            return compiled(*args)
-
-        call._boxed_call = True  # type: ignore[attr-defined]
-        return call
-
-    def forward(graph: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
-        metadata: Any = torch._guards.TracingContext.get().fw_metadata
-        writes = [info.mutates_data for info in metadata.input_info]
-        if len(writes) != len(inputs):  # It has merged inputs that share memory.
-            writes = [any(writes)] * len(inputs)
-        written.update(k for k, write in enumerate(writes) if write)
-        return boxed(graph, examples)
-
-    compile_all = aot_autograd(
-        fw_compiler=forward, bw_compiler=boxed, keep_inference_input_mutations=True
-    )
-    with _without_wrong_pieces():
-        return compile_all(module, inputs), written
-
-
 COLLECTIVES = ("_c10d_functional", "_c10d_functional_autograd")
 
 
@@ -352,38 +318,8 @@ def share_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
     return bool(first.untyped_storage()._cdata == second.untyped_storage()._cdata)
 
 
-# Looking on
-
-
 def is_profiling() -> bool:
     return profiler._is_profiler_enabled
-
-
-@contextlib.contextmanager
-def graph_breaks() -> Iterator[list[tuple[str, Sequence[traceback.FrameSummary]]]]:
-    """Afterwards, the list holds why Dynamo broke a graph meanwhile, and the user's stack there."""
-    from torch._dynamo.utils import graph_break_reasons as reasons
-
-    found: list[tuple[str, Sequence[traceback.FrameSummary]]] = []
-    count = len(reasons)
-    yield found
-    found += [(x.reason, x.user_stack) for x in reasons[count:]]
-
-
-def compiled_apart(function: Callable[..., Any], backend: Callable[..., Any]) -> Callable[..., Any]:
-    """`torch.compile` at fixed sizes, which uses up none of the user's own recompilations."""
-    from torch._dynamo.eval_frame import OptimizedModule, innermost_fn
-
-    function = function._orig_mod if isinstance(function, OptimizedModule) else function
-    known = inspect.signature(torch.compile).parameters
-    settings: Any = {"isolate_recompiles": True} if "isolate_recompiles" in known else {}
-    compiled: Callable[..., Any] = torch.compile(
-        innermost_fn(function), backend=backend, dynamic=False, **settings
-    )
-    return compiled
-
-
-# Export
 
 
 def assigns_buffer(node: torch.fx.Node) -> bool:
@@ -400,65 +336,10 @@ def python_text(expression: Any) -> str:
     return str(PythonPrinter().doprint(expression))
 
 
-def exported_guards(program: torch.export.ExportedProgram) -> list[str]:
-    """Python conditions on the arguments, which they call `L['name']`."""
-    return list(program._guards_code)
-
-
 def guards_of(shape_env: Any) -> list[Any]:
     """The sympy conditions that tracing has relied on so far."""
     assertions = (x for group in shape_env.deferred_runtime_asserts.values() for x in group)
     return [guard.expr for guard in (*shape_env.guards, *assertions)]
-
-
-def dim_names(shape_env: Any) -> dict[Any, str]:
-    """The name of the `torch.export.Dim` behind each sympy symbol that has one."""
-    names = shape_env.source_name_to_debug_name
-    sources = shape_env.var_to_sources.items()
-    return {s: names[x.name] for s, places in sources for x in places[:1] if x.name in names}
-
-
-@contextlib.contextmanager
-def learning_guards(shape_env: Any) -> Iterator[None]:
-    """A finished export has frozen its sizes, and would quietly drop any further guard.
-
-    Choosing a library for a convolution would add needless ones, such as `batch < 16`.
-    """
-    frozen = shape_env is not None and shape_env.frozen
-    try:
-        if frozen:
-            shape_env.frozen = False
-        libraries = (
-            torch.backends.mkldnn.flags(False, None, None, None),
-            torch.backends.nnpack.flags(False),
-        )
-        with libraries[0], libraries[1]:
-            yield
-    finally:
-        if frozen:
-            shape_env.frozen = True
-
-
-@contextlib.contextmanager
-def keeping_lines_of(function: Callable[..., Any]) -> Iterator[None]:
-    """Export keeps source lines only from functions called `forward`, and from those it is told."""
-    code, anchors = getattr(function, "__code__", None), torch.fx.proxy._STACK_TRACE_ANCHORS
-    added = {(code.co_filename, code.co_name)} - anchors if code else set()
-    anchors |= added
-    try:
-        yield
-    finally:
-        anchors -= added
-
-
-def share_contents(module: torch.nn.Module, owner: torch.nn.Module) -> None:
-    """Give a module another's parameters, buffers and children, under the same names."""
-    for table in ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules"):
-        vars(module)[table] = vars(owner)[table]
-
-
-def is_fake(value: Any) -> bool:
-    return isinstance(value, FakeTensor)
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -466,118 +347,8 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else int(tensor._version)
 
 
-# Lazy tensors
-
-NO_FAKE_KERNEL = UnsupportedOperatorException
-NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
-DATA: Any = torch._C.TensorBase.data
-"""The descriptor behind `Tensor.data`."""
-PARAMETER_MARK = "_is_param"
-"""The attribute that makes an instance of a tensor subclass count as a `Parameter`."""
-make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
-
-
-def new_shape_env() -> Any:
-    return ShapeEnv(duck_shape=False)
-
-
-def new_float(shape_env: Any) -> Any:
-    """One whose value is not known."""
-    with fresh_symbols(shape_env):
-        return shape_env.create_unbacked_symfloat()
-
-
-def new_integer(shape_env: Any, name: str, value: int, is_size: bool) -> Any:
-    """A size is at least 2."""
-    from torch._dynamo.source import ConstantSource
-
-    create = shape_env.create_symbol if is_size else shape_env.create_unspecified_symbol
-    symbol = create(value, ConstantSource(name), DimDynamic.DYNAMIC)
-    return shape_env.create_symintnode(symbol, hint=value)
-
-
-def takes_symbols(type: Any) -> bool:
-    """Whether an integer of this type in a schema may be symbolic."""
-    kinds = "SymIntType", "NumberType", "TensorType"
-    return type.kind() in kinds or any(map(takes_symbols, type.containedTypes()))
-
-
 def in_pieces(op: OpOverload, args: Any, kwargs: Any) -> Any:
     """Call the kernel that does an op, on any device, by calling others."""
     keys = torch._C.DispatchKey
     key = keys.CompositeImplicitAutograd if is_composite(op) else keys.CompositeExplicitAutograd
     return op._op_dk(key, *args, **kwargs)
-
-
-@functools.cache
-def _first_dispatch_keys() -> Any:
-    def keys() -> Any:
-        dispatch: Any = torch._C
-        return (
-            dispatch._dispatch_tls_local_include_set(),
-            dispatch._dispatch_tls_local_exclude_set(),
-        )
-
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(keys).result()
-
-
-@contextlib.contextmanager
-def plain_dispatch() -> Iterator[None]:
-    """Run ops as a new thread would, without gradients, whatever modes the caller is in."""
-    with (
-        torch._C.DisableTorchFunction(),
-        torch.utils._python_dispatch._disable_current_modes(),
-        torch.inference_mode(False),
-        torch._C._ForceDispatchKeyGuard(*_first_dispatch_keys()),
-        torch.no_grad(),
-    ):
-        yield
-
-
-@contextlib.contextmanager
-def default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    before = torch.get_default_dtype()
-    try:
-        if dtype != before:
-            torch.set_default_dtype(dtype)
-        yield
-    finally:
-        if dtype != before:
-            torch.set_default_dtype(before)
-
-
-@contextlib.contextmanager
-def quiet_fakes() -> Iterator[None]:
-    """Fake tensors log every error that they raise."""
-    log = logging.getLogger(FakeTensor.__module__)
-    before, log.disabled = log.disabled, True
-    try:
-        yield
-    finally:
-        log.disabled = before
-
-
-def attach_hooks(tensor: torch.Tensor, owner: torch.Tensor) -> None:
-    """Hooks belong to the Python object, and must be attached again when its contents change."""
-    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
-        if (hooks := getattr(owner, name)) is not None:
-            setattr(tensor, name, hooks)
-
-
-def around_conversions(wrapper: Callable[..., Any]) -> None:
-    """Have each module's part of `model.to` and its like go through `wrapper`. That is given the
-    conversion, the module's tables of tensors, and a dict that lasts for the outermost call."""
-    apply, thread = torch.nn.Module._apply, threading.local()
-
-    @functools.wraps(apply)
-    def wrapped(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-        outer = getattr(thread, "shared", None)
-        thread.shared = {} if outer is None else outer
-        try:
-            convert = functools.partial(apply, module, *args, **kwargs)
-            return wrapper(convert, [module._parameters, module._buffers], thread.shared)
-        finally:
-            thread.shared = outer
-
-    torch.nn.Module._apply = wrapped  # type: ignore[assignment]
