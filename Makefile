@@ -6,7 +6,7 @@ VENV := .venv$(if $(OTHER),/torch$(OTHER))
 TOSA := .venv/tosa$(if $(filter tosa-tools,$(NEWEST)),-newest)
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint $(VENV)/constraints.txt
-UNPINNED := $(NEWEST) $(if $(TORCH),torch triton sympy)
+UNPINNED := $(NEWEST) $(if $(TORCH),torch triton sympy numpy)
 INTERPRET := TRITON_INTERPRET=1
 export TOSA_TOOLS := $(CURDIR)/$(TOSA)
 
@@ -58,6 +58,7 @@ bench-export: $(VENV)/installed-dev .venv/torch-mlir/installed
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	grep -v -e '^#' $(UNPINNED:%=-e ^%==) constraints.txt > $(VENV)/constraints.txt
+	$(if $(filter 2.11.%,$(TORCH)),echo 'numpy<2.4' >> $(VENV)/constraints.txt)  # For its Triton.
 	$(INSTALL) torch$(addprefix ==,$(filter-out newest,$(TORCH)))
 	$(INSTALL) --editable .
 	touch $@

@@ -3,11 +3,17 @@
 import copy
 import itertools
 
+import pytest
 import torch
 import torch.fx.experimental._config as shape_config
 from torch.utils._pytree import tree_flatten
 
 from rushlight.frontend.backend import backend
+
+
+def since(version, lack):
+    """Marks a test of something that PyTorch itself cannot do before this version."""
+    return pytest.mark.skipif(torch.__version__ < version, reason=f"PyTorch {lack}")
 
 
 class Compiled:

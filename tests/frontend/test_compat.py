@@ -46,9 +46,9 @@ def test_every_name_in_compat_has_a_contract_here():
 @pytest.mark.parametrize(
     ("change", "turned_off"),
     [
-        ("torch._subclasses.fake_tensor.UnsupportedOperatorException", {"lazy tensors"}),
+        ("del torch._subclasses.fake_tensor.UnsupportedOperatorException", {"lazy tensors"}),
         (
-            "torch.fx.proxy._STACK_TRACE_ANCHORS",
+            "torch.export.ExportedProgram._guards_code = property(None, lambda *_: None)",
             {"export and load", "linalg text", "stablehlo text", "tosa text", "torch text"},
         ),
     ],
@@ -56,7 +56,7 @@ def test_every_name_in_compat_has_a_contract_here():
 def test_a_change_turns_off_one_way_in_alone(change, turned_off):
     code = f"""
 import torch, torch._dynamo.utils
-del {change}
+{change}
 from rushlight.tools.command import main
 main(["doctor", "--json"])
 """
@@ -64,7 +64,9 @@ main(["doctor", "--json"])
     report = json.loads(done.stdout)
     assert done.returncode == 1 and set(report["failed"]) == turned_off
     for name in turned_off:
-        assert re.search(f"is turned off.*{change.split('.')[-1]}", report["checks"][name])
+        assert re.search(
+            "is turned off.*(OperatorException|ExportedProgram)", report["checks"][name]
+        )
 
 
 def test_needed_by_names_the_way_in_and_the_cause():
@@ -377,13 +379,11 @@ def test_export_keeps_names_and_guards_and_can_learn_more():
     assert len(compat.guards_of(env)) == count + 1
 
 
-def test_export_keeps_the_lines_of_a_function_that_it_is_told_of():
-    def elsewhere(x):
+def test_export_keeps_the_lines_of_a_function_called_forward():
+    def forward(x):
         return x.sin()
 
-    with for_export.keeping_lines_of(elsewhere):
-        graph = exported(elsewhere, torch.ones(1)).graph
-    assert "x.sin()" in list(graph.nodes)[1].meta["stack_trace"]
+    assert "x.sin()" in list(exported(forward, torch.ones(1)).graph.nodes)[1].meta["stack_trace"]
 
 
 def test_export_writes_an_assignment_to_a_buffer_as_a_last_copy():

@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 from frontend.rules.samples import check_gradients, randn
-from harness import Compiled, assert_same, check
+from harness import Compiled, assert_same, check, since
 from torch import nn
 
 from rushlight.frontend.decompositions import decomposition_for
@@ -37,6 +37,7 @@ def test_chunks_and_masked_indices():
     check(function, *calls)
 
 
+@since("2.13", "has no fake kernel for its fused encoder layer")
 def test_fused_attention_layers():
     weights = randn((24, 8), 24, (8, 8), 8)
     weights = [weight / 4 for weight in weights]
@@ -60,6 +61,7 @@ def test_fused_attention_layers():
     check(function, *calls, target="cpu")
 
 
+@since("2.13", "has no such op")
 @torch._dynamo.config.patch(specialize_float=True)  # Or Dynamo starts its compilation again.
 def test_linear_cross_entropy_in_chunks():
     options = nn.LinearCrossEntropyOptions(batch_chunk_size=2, allow_retain_graph=True)

@@ -36,7 +36,7 @@ def test_regression_and_binary_losses():
             F.smooth_l1_loss(x, y, beta=0.5),
             F.huber_loss(x, y, reduction="none"),
             F.soft_margin_loss(x, y.sign()),
-            F.binary_cross_entropy(x.sigmoid(), chance, y[0].abs()),
+            torch.ops.aten.binary_cross_entropy(x.sigmoid(), chance, y[0].abs().expand_as(x)),
             F.binary_cross_entropy_with_logits(x, chance, pos_weight=chance[0]),
             F.kl_div(x, chance, reduction="batchmean"),
         )

@@ -130,7 +130,7 @@ def test_convolution_and_pooling(dialect):
         nn.Flatten(2),
         nn.Conv1d(3, 2, 3),
     )
-    check_export(net, randn((2, 4, 13, 12)), randn((3, 4, 18, 21)), dialect=dialect)
+    check_export(net, randn((2, 4, 13, 12)), randn((3, 4, 18, 19)), dialect=dialect)
     check_export(net[4], randn((2, 6, 4, 5)), dialect=dialect)
 
 

@@ -165,6 +165,12 @@ def _upsample_by_size(plain: OpOverload, x: torch.Tensor, size: Any, *rest: Any)
     return plain(x, size, *settings, *(factors or [None] * len(size)))
 
 
+def _lstm_layer(theirs: Callable[..., Any], x: Any, start: Any, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch 2.11's pieces leave the last states an axis too many."""
+    shown, last = theirs(x, start, *args, **kwargs)
+    return shown, tuple(y.squeeze(0) if y.dim() > start[0].dim() else y for y in last)
+
+
 @contextlib.contextmanager
 def without_wrong_pieces() -> Iterator[None]:
     """Stop the Python dispatcher from taking `interpolate` apart: for some scale factors, its
@@ -187,8 +193,10 @@ def without_wrong_pieces() -> Iterator[None]:
         aten.multilabel_margin_loss_forward.default,
         *like_input,
     ]
-    saved = {op: op.py_kernels for op in changed}
+    saved, pieces = {op: op.py_kernels for op in changed}, vars(torch._decomp.decompositions)
+    lstm_layer = pieces["one_layer_lstm"]
     try:
+        pieces["one_layer_lstm"] = functools.partial(_lstm_layer, lstm_layer)
         for op, kernels in saved.items():
             op.py_kernels = {key: kernel for key, kernel in kernels.items() if key not in keys}
             op._dispatch_cache.clear()
@@ -201,6 +209,7 @@ def without_wrong_pieces() -> Iterator[None]:
             op.py_kernels[torch._C.DispatchKey.Meta] = lambda _, x, *__: x.new_empty(x.shape)
         yield
     finally:
+        pieces["one_layer_lstm"] = lstm_layer
         for op, kernels in saved.items():
             op.py_kernels = kernels
             op._dispatch_cache.clear()

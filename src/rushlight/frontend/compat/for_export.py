@@ -1,30 +1,30 @@
 """What `rushlight.export` alone needs of PyTorch's private side."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 
 from rushlight.frontend.compat import needed_by
 
-with needed_by("rushlight.export"):
-    from torch._subclasses.fake_tensor import FakeTensor
-    from torch.fx import proxy
-
-    _ANCHORS = proxy._STACK_TRACE_ANCHORS
+_needed = needed_by("rushlight.export")
 
 
+@_needed
 def replaced(shape_env: Any, symbol: Any) -> Any:
     """What PyTorch has since learnt a sympy symbol to be. Its earlier guards still name it."""
     return shape_env.replace(symbol)
 
 
+@_needed
 def exported_guards(program: torch.export.ExportedProgram) -> list[str]:
     """Python conditions on the arguments, which they call `L['name']`."""
     return list(program._guards_code)
 
 
+@_needed
 def dim_names(shape_env: Any) -> dict[Any, str]:
     """The name of the `torch.export.Dim` behind each sympy symbol that has one."""
     names = shape_env.source_name_to_debug_name
@@ -53,18 +53,7 @@ def learning_guards(shape_env: Any) -> Iterator[None]:
             shape_env.frozen = True
 
 
-@contextlib.contextmanager
-def keeping_lines_of(function: Callable[..., Any]) -> Iterator[None]:
-    """Export keeps source lines only from functions called `forward`, and from those it is told."""
-    code = getattr(function, "__code__", None)
-    added = {(code.co_filename, code.co_name)} - _ANCHORS if code else set()
-    _ANCHORS.update(added)
-    try:
-        yield
-    finally:
-        _ANCHORS.difference_update(added)
-
-
+@_needed
 def share_contents(module: torch.nn.Module, owner: torch.nn.Module) -> None:
     """Give a module another's parameters, buffers and children, under the same names."""
     for table in ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules"):

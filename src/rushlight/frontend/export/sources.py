@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import os
+import types
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -56,7 +57,7 @@ def exported(
     module = source if isinstance(source, torch.nn.Module) else _as_module(source, len(args))
     args, kwargs = _distinct((tuple(args), dict(kwargs or {})))
     watch = _LayoutWatch()
-    with for_export.keeping_lines_of(source), watch:
+    with watch:
         program = torch.export.export(
             module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=strict
         )
@@ -93,10 +94,19 @@ def _distinct(arguments: Any) -> Any:
     return compat.pytree.tree_map_only(torch.Tensor, own, arguments)
 
 
-def _as_function(callable: Callable[..., Any], count: int) -> Callable[..., Any]:
-    """Export reads a function's code and signature, which builtins and other callables lack."""
-    if inspect.isfunction(callable) or inspect.ismethod(callable):
-        return callable
+def _as_forward(callable: Callable[..., Any], count: int) -> Callable[..., Any]:
+    """Export keeps source lines only from code called `forward`. It also reads a signature, which
+    builtins lack."""
+    if inspect.ismethod(callable):
+        return types.MethodType(_as_forward(callable.__func__, count + 1), callable.__self__)
+    if inspect.isfunction(callable):
+        code = callable.__code__.replace(co_name="forward")
+        twin = types.FunctionType(
+            code, callable.__globals__, None, callable.__defaults__, callable.__closure__
+        )
+        twin.__kwdefaults__ = callable.__kwdefaults__
+        vars(twin).update(vars(callable))
+        return twin
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         return callable(*args, **kwargs)
@@ -117,7 +127,7 @@ def _as_function(callable: Callable[..., Any], count: int) -> Callable[..., Any]
 
 def _as_module(function: Callable[..., Any], count: int) -> torch.nn.Module:
     """It holds the modules that the function uses, so that their weights keep their names."""
-    forward = _as_function(function, count)
+    forward = _as_forward(function, count)
     module: torch.nn.Module = type(
         "Function", (torch.nn.Module,), {"forward": staticmethod(forward)}
     )()
