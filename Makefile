@@ -1,5 +1,5 @@
 # `make test TORCH=2.14.1 PYTHON=python3.13` tests other versions, in a venv of their own. TORCH may
-# also be `newest`, and NEWEST names other packages to take at their newest.
+# also be `newest` or `nightly`, and NEWEST names other packages to take at their newest.
 PYTHON ?= python3
 OTHER := $(TORCH)$(if $(NEWEST),-newest)$(filter-out -python3,-$(notdir $(PYTHON)))
 VENV := .venv$(if $(OTHER),/torch$(OTHER))
@@ -7,11 +7,12 @@ TOSA := .venv/tosa$(if $(filter tosa-tools,$(NEWEST)),-newest)
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint $(VENV)/constraints.txt
 UNPINNED := $(NEWEST) $(if $(TORCH),torch triton sympy numpy)
+NIGHTLY := --pre --index-url https://download.pytorch.org/whl/nightly/cpu
 INTERPRET := TRITON_INTERPRET=1
 export TOSA_TOOLS := $(CURDIR)/$(TOSA)
 
 .PHONY: demo lint test test-long conformance test-gpu fuzz wheel bench bench-export bench-gpu
-.PHONY: bench-models bench-generate bench-shapes bench-scaling bench-training
+.PHONY: bench-models bench-generate bench-shapes bench-scaling bench-training bench-serving
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
@@ -34,16 +35,23 @@ conformance: $(VENV)/installed-dev $(TOSA)/installed .venv/mlir/installed
 
 fuzz: $(VENV)/installed-dev
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto tests/targets/cpu -k random --graphs 5000
+	PYTHONPATH=tests $(BIN)/python -m fuzzing.readers
 	$(INTERPRET) PYTHONPATH=tests $(BIN)/python -m fuzzing $(ARGS)
 
 wheel:
 	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir dist .
 
-bench: bench-models bench-generate bench-shapes bench-scaling bench-training
+bench: bench-models bench-generate bench-shapes bench-scaling bench-training bench-serving
 
 bench-models bench-generate bench-shapes bench-scaling bench-training: bench-%: $(VENV)/installed-bench
 	$(BIN)/python -m compileall -q src  # As pip does when it installs a package.
 	$(BIN)/python benchmarks/$*.py $(ARGS)
+
+bench-serving: $(VENV)/installed-dev
+	$(PYTHON) -m venv .venv/serving
+	.venv/serving/bin/pip install --quiet --constraint constraints.txt click llvmlite ml_dtypes numpy safetensors
+	.venv/serving/bin/pip install --quiet --no-deps --force-reinstall .
+	$(BIN)/python benchmarks/serving.py .venv/serving/bin/python $(ARGS)
 
 test-gpu: $(VENV)/installed-dev
 	TRITON_INTERPRET=0 $(BIN)/pytest -q tests/targets/triton/test_gpu.py
@@ -55,11 +63,12 @@ bench-export: $(VENV)/installed-dev .venv/torch-mlir/installed
 	$(BIN)/python -m compileall -q src  # As pip does when it installs a package.
 	$(BIN)/python benchmarks/export.py $(ARGS)
 
+# PyTorch 2.11 brings Triton 3.6, whose interpreter fails with NumPy 2.4.
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	grep -v -e '^#' $(UNPINNED:%=-e ^%==) constraints.txt > $(VENV)/constraints.txt
-	$(if $(filter 2.11.%,$(TORCH)),echo 'numpy<2.4' >> $(VENV)/constraints.txt)  # For its Triton.
-	$(INSTALL) torch$(addprefix ==,$(filter-out newest,$(TORCH)))
+	$(if $(filter 2.11.%,$(TORCH)),echo 'numpy<2.4' >> $(VENV)/constraints.txt)
+	$(INSTALL) $(if $(filter nightly,$(TORCH)),$(NIGHTLY)) torch$(addprefix ==,$(filter 2.%,$(TORCH)))
 	$(INSTALL) --editable .
 	touch $@
 

@@ -61,6 +61,16 @@ def test_a_rule_may_decline_and_have_several_results():
         check(lambda x: centred(x, 1), *CALLS)
 
 
+def test_verify_finds_a_wrong_rule():
+    op = torch.library.custom_op(
+        "vendor::sine", torch.sin, mutates_args=(), schema="(Tensor x) -> Tensor"
+    )
+    op.register_fake(torch.empty_like)
+    extend.rule(op)(lambda x: extend.ops.tanh(x))
+    verdict = rushlight.verify(lambda x: op(x + 1) * 2, CALLS[0])
+    assert (verdict.op, verdict.stage) == ("vendor.sine.default", "the op's rule")
+
+
 def test_a_rule_for_something_else_is_refused():
     with pytest.raises(rushlight.InputError, match="a rule is for an op"):
         extend.rule(torch.relu)

@@ -21,6 +21,7 @@ from rushlight.frontend.export.program import export
 from rushlight.frontend.export.sources import exported
 from rushlight.frontend.lazy.alone import Alone
 from rushlight.frontend.options import Options
+from rushlight.frontend.rules import RULES
 from rushlight.frontend.tensors import copies
 from rushlight.frontend.trace import leaves, map_leaves, written_positions
 from rushlight.ir.graph import Source
@@ -98,7 +99,8 @@ class _Watch(compat.TorchDispatchMode):
         self, op: compat.OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if self.verdict is not None or op.is_view or "empty" in op.name() or op.namespace != "aten":
+        is_ours = op.namespace == "aten" or op in RULES
+        if self.verdict is not None or op.is_view or "empty" in op.name() or not is_ours:
             return op(*args, **kwargs)
         given, state = copies((args, kwargs)), torch.get_rng_state()
         results = op(*args, **kwargs)

@@ -1,0 +1,118 @@
+"""Mangles Graph texts and saved files. Each must be read or refused, within 10 s and 2 GiB."""
+
+import argparse
+import contextlib
+import copy
+import functools
+import os
+import random
+import re
+import resource
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+
+import numpy as np
+from graphs import RandomGraph
+from isolation import isolated
+
+from rushlight import FormatError
+from rushlight.ir.parse import parse_graph
+from rushlight.runtime import container, saved
+
+SAVED = Path(__file__).parents[1] / "version-1.rush"
+ODD_TEXT = [
+    "",
+    "-1",
+    "0",
+    "9" * 18,
+    "9" * 5000,
+    "(" * 999,
+    "[" * 999,
+    "{\n" * 99,
+    "\0",
+    "é",
+    "1e999",
+    " // 0",
+    '"',
+]
+ODD_VALUES = [None, True, -1, 10**18, 1e300, "", "1 // 0", "9" * 99, [], {}, [[]], [10**9] * 9]
+BATCH = 100
+
+
+def mangled_text(text, numbers):
+    words = re.findall(r"\w+|\W", text)
+    for _ in range(numbers.randint(1, 3)):
+        at, other = (numbers.randrange(len(words)) for _ in "ab")
+        run = "".join(words[other : other + numbers.randint(1, 30)])
+        words[at] = numbers.choice([numbers.choice(ODD_TEXT), words[other], run, run * 200])
+    return "".join(words)
+
+
+def mangled_json(value, numbers):
+    if not (isinstance(value, dict | list) and value and numbers.random() < 0.85):
+        return (
+            mangled_text(value, numbers)
+            if isinstance(value, str) and value
+            else numbers.choice(ODD_VALUES)
+        )
+    key, value = (
+        numbers.choice([*value] if isinstance(value, dict) else range(len(value))),
+        copy.copy(value),
+    )
+    value[key] = mangled_json(value[key], numbers)
+    return value
+
+
+def write_mangled(path, numbers):
+    """Mostly with checksums that match, so that the reader gets past them."""
+    header, blocks = container.read(SAVED)
+    match numbers.randrange(4):
+        case 0:
+            data = bytearray(SAVED.read_bytes())
+            data[numbers.randrange(numbers.choice([24, len(data)]))] = numbers.randrange(256)
+            path.write_bytes(data[: numbers.choice([None, numbers.randrange(len(data))])])
+        case 1:
+            text = mangled_text(blocks[0].tobytes().decode(), numbers).encode()
+            container.write(path, header, [np.frombuffer(text, np.uint8), *blocks[1:]])
+        case _:
+            key = numbers.choice([*header])
+            container.write(path, header | {key: mangled_json(header[key], numbers)}, blocks)
+
+
+@functools.cache
+def cap_memory():
+    pages = int(Path("/proc/self/statm").read_text().split()[0])
+    resource.setrlimit(resource.RLIMIT_AS, (pages * resource.getpagesize() + (2 << 30),) * 2)
+
+
+def batch(seed):
+    """None, or what was raised that should not have been."""
+    cap_memory()
+    numbers, text = random.Random(seed), str(RandomGraph(seed).graph)
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            for _ in range(BATCH):
+                with contextlib.suppress(FormatError):
+                    parse_graph(mangled_text(text, numbers))
+                write_mangled(path := Path(folder) / "a", numbers)
+                with contextlib.suppress(FormatError):
+                    saved.read(path)
+    except Exception:
+        return traceback.format_exc(-3)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--count", type=int, default=100, help=f"batches of {BATCH} of each")
+    seeds = range(parser.parse_args().count)
+    failures = [x for x in isolated(batch, seeds, os.cpu_count(), timeout=10) if x[1]]
+    for seed, error in failures:
+        print(f"seed {seed}: {error}")
+    print(f"{len(seeds) * BATCH} texts and as many files, {len(failures)} failures")
+    sys.exit(bool(failures))
+
+
+if __name__ == "__main__":
+    main()
