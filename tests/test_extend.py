@@ -13,6 +13,7 @@ from iree.compiler import ir
 
 import rushlight
 from rushlight import extend
+from rushlight.frontend.rules import RULES
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "custom_op.py"))
 CALLS = [(torch.randn(rows, columns),) for rows, columns in ((4, 6), (9, 3))]
@@ -69,6 +70,37 @@ def test_verify_finds_a_wrong_rule():
     extend.rule(op)(lambda x: extend.ops.tanh(x))
     verdict = rushlight.verify(lambda x: op(x + 1) * 2, CALLS[0])
     assert (verdict.op, verdict.stage) == ("vendor.sine.default", "the op's rule")
+
+
+def test_a_rule_for_an_op_that_writes_and_takes_keywords():
+    @torch.library.custom_op("vendor::fill_empty", mutates_args=["x"])
+    def fill(x: torch.Tensor, dtype: torch.dtype, *, low: float = -1.0) -> None:
+        x.copy_(torch.where(x.to(dtype) > 0, 1.0, low))
+
+    def rule(x, dtype, *, low):
+        return extend.ops.select(extend.ops.gt(extend.ops.convert(x, dtype), 0), 1.0, low)
+
+    extend.rule(torch.ops.vendor.fill_empty)(rule)
+    check(lambda x: fill(x, torch.int32, low=-3.0), *CALLS)
+    extend.rule(fill)(lambda x, dtype, low: x)
+    assert (
+        rushlight.verify(lambda x: fill(x, torch.int32), CALLS[0]).op == "vendor.fill_empty.default"
+    )
+
+
+@pytest.mark.parametrize(
+    ("rule", "message"),
+    [
+        (lambda x, cap: None, r"it gave \[None\], where the op gives \[f32\[4, 4\]\]"),
+        (lambda x, cap: extend.ops.slice_axis(x, 0, 0, 1), r"it gave \[f32\[1, 4\]\]"),
+        (lambda x: x, "takes 1 positional argument"),
+    ],
+)
+def test_a_rule_at_fault_is_named(rule, message, monkeypatch):
+    monkeypatch.setitem(RULES, op := torch.ops.example.soft_cap.default, RULES[op])
+    extend.rule(op)(rule)
+    with pytest.raises(rushlight.InputError, match=rf"soft_cap.* at .*custom_op.py.*{message}"):
+        rushlight.export(EXAMPLE["model"], CALLS[0])
 
 
 def test_a_rule_for_something_else_is_refused():

@@ -1,5 +1,7 @@
+import collections
 import contextlib
 import json
+import os
 import random
 import resource
 import signal
@@ -186,3 +188,29 @@ def test_a_save_that_fails_leaves_the_old_file(network, tmp_path):
     with pytest.raises(rushlight.UnsupportedError, match="det"):
         program.compile(fallback="allow").save(path)
     assert [*tmp_path.iterdir()] == [path] and path.read_bytes() == b"old"
+
+
+def test_other_libraries_tensors_numbers_and_named_tuples(tmp_path):
+    Pair = collections.namedtuple("Pair", "low high")
+
+    def function(pair, scale, count):
+        return Pair(pair.low.float() * scale, pair.high + count)
+
+    z = torch.tensor([1 + 2j, 3 - 4j])
+    pair = Pair(torch.tensor([1.0, 2.0]).bfloat16(), z.conj().imag)
+    example = Pair(pair.low, torch.ones(2)), torch.tensor(1.0), 3
+    rushlight.export(function, example).compile().save(tmp_path / "a")
+    found = rushlight.load(tmp_path / "a")(pair, np.float32(0.5), np.int64(3))
+    assert {key: x.tolist() for key, x in found.items()} == {"low": [0.5, 1], "high": [1, 7]}
+
+
+def test_a_save_keeps_permissions_and_links_and_replaces_only_files(tmp_path):
+    run, path, link = rushlight.load(VERSION_1), tmp_path / "a", tmp_path / "link"
+    path.touch(0o600)
+    link.symlink_to(path)
+    run.save(link)
+    assert link.is_symlink() and path.stat().st_mode & 0o777 == 0o600 and rushlight.load(path)
+    os.mkfifo(tmp_path / "pipe")
+    for other, why in (".", "a folder"), (tmp_path / "pipe", "no ordinary file"):
+        with pytest.raises(rushlight.InputError, match=why):
+            run.save(other)

@@ -7,9 +7,10 @@ import iree.compiler
 import iree.runtime
 import numpy as np
 
-from rushlight.extend import PRIMITIVES, DType, Graph, Node, Target, to_mlir
+from rushlight.extend import PRIMITIVES, DType, Graph, Node, Target, name_of, to_mlir
 
 FLAGS = ["--iree-llvmcpu-target-cpu=host", "--iree-input-demote-f64-to-f32=false"]
+MATHS = {"atan2", "cos", "exp", "expm1", "log", "log1p", "pow", "sin", "tan", "tanh"}
 
 
 class Iree(Target):
@@ -17,9 +18,10 @@ class Iree(Target):
     dynamic = False  # Like many accelerators, it compiles for each set of sizes.
 
     def takes(self, node: Node) -> bool:
-        """IREE's Python bindings pass no bfloat16 arrays."""
-        values = node.operands + node.results
-        return super().takes(node) and all(x.dtype is not DType.bf16 for x in values)
+        """IREE's Python bindings pass no bfloat16 arrays, and it links no maths for float64."""
+        dtypes = {x.dtype for x in node.operands + node.results}
+        lacking = DType.bf16 in dtypes or (DType.f64 in dtypes and name_of(node.op) in MATHS)
+        return super().takes(node) and not lacking
 
     def compile(self, graph: Graph) -> Callable[..., list[np.ndarray]]:
         text = to_mlir(graph, "linalg")

@@ -1,19 +1,37 @@
 """For other packages: rules for their ops, and targets of their own. See docs/extending.md."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
+import torch
+
 from rushlight.errors import InputError
 from rushlight.frontend import compat
-from rushlight.frontend.rules import registry
+from rushlight.frontend.rules import RULES
+from rushlight.frontend.rules.registry import Context
+from rushlight.frontend.tensors import DTYPES
+from rushlight.frontend.trace import map_leaves
 from rushlight.ir import ops as _ops
 from rushlight.ir.graph import Graph, Node, Value
-from rushlight.ir.types import DType
+from rushlight.ir.text import name_of
+from rushlight.ir.types import DType, TensorType
 from rushlight.targets.foreign import PRIMITIVES, Target
 from rushlight.targets.mlir.write import EMITTERS, write_mlir
 
-__all__ = ["PRIMITIVES", "DType", "Graph", "Node", "Target", "Value", "ops", "rule", "to_mlir"]
+__all__ = [
+    "PRIMITIVES",
+    "DType",
+    "Graph",
+    "Node",
+    "Target",
+    "Value",
+    "name_of",
+    "ops",
+    "rule",
+    "to_mlir",
+]
 _F = TypeVar("_F", bound=Callable[..., Any])
 _CHOSEN = """add sub mul div minimum maximum neg absolute floor sqrt exp log tanh erf eq ne lt le
     gt ge and_ or_ not_ select convert full iota reshape transpose broadcast slice_axis pad concat
@@ -28,7 +46,43 @@ def rule(op: Any) -> Callable[[_F], _F]:
     op = compat.as_operator(op)
     if not isinstance(op, compat.OpOverload | compat.OpOverloadPacket):
         raise InputError(f"a rule is for an op such as torch.ops.mylib.op, not for {op!r}")
-    return registry.rule(op)
+    overloads = (
+        [op] if isinstance(op, compat.OpOverload) else [getattr(op, x) for x in op.overloads()]
+    )
+
+    def register(function: _F) -> _F:
+        RULES.update(dict.fromkeys(overloads, functools.partial(_applied, function)))
+        return function
+
+    return register
+
+
+def _applied(function: Callable[..., Any], context: Context, args: Sequence[Any]) -> Any:
+    """Whatever goes wrong here is the fault of the rule's author, who is told what it was."""
+    call = context.call
+    args = map_leaves(lambda x: DTYPES.get(x, x) if isinstance(x, torch.dtype) else x, args)
+    named = [*zip(compat.schema(call.op).arguments, args, strict=True)]
+    keywords = {p.name: x for p, x in named if p.kwarg_only}
+    try:
+        returned = function(*(x for p, x in named if not p.kwarg_only), **keywords)
+        if returned is NotImplemented:
+            return returned
+        results = [*returned] if isinstance(returned, list | tuple) else [returned]
+        found = [x.type if isinstance(x, Value) else x for x in results]
+        if len(results) != len(context.outs) or not all(map(_fits, results, context.outs)):
+            raise TypeError(f"it gave {found}, where the op gives {context.outs}")
+        return results
+    except Exception as error:
+        where = f" at {call.source}" if call.source else ""
+        raise InputError(f"the rule for {call.op}{where} failed: {error}") from error
+
+
+def _fits(result: Any, wanted: TensorType) -> bool:
+    """Symbolic sizes that are spelt differently are compared at each call."""
+    if not isinstance(result, Value) or (result.dtype, result.rank) != (wanted.dtype, wanted.rank):
+        return False
+    gaps = (a - b for a, b in zip(result.shape, wanted.shape, strict=True))
+    return not any(isinstance(gap, int) and gap for gap in gaps)
 
 
 def to_mlir(graph: Graph, dialect: str) -> str:

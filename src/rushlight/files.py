@@ -3,6 +3,7 @@
 import contextlib
 import os
 import secrets
+import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,12 +17,15 @@ IMPORTED_AT = time.time()
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a path to write to, which takes the place of `path` unless something goes wrong."""
-    scratch = path.with_name(f".{secrets.token_hex(8)}.partial")
+    real = Path(os.path.realpath(path))
+    scratch = real.parent / f".{secrets.token_hex(8)}.partial"
     try:
-        if path.is_dir():
-            raise IsADirectoryError("it is a folder")
+        if real.exists() and not real.is_file():
+            raise OSError("it is a folder" if real.is_dir() else "it is no ordinary file")
         yield scratch
-        os.replace(scratch, path)
+        if real.exists():
+            shutil.copymode(real, scratch)
+        os.replace(scratch, real)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror or error}") from None
     finally:

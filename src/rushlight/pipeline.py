@@ -35,7 +35,7 @@ from rushlight.targets import foreign
 from rushlight.targets.cpu.assemble import assemble
 from rushlight.targets.cpu.entry import generate
 from rushlight.targets.cpu.header import Api
-from rushlight.targets.cpu.machine import Machine, host
+from rushlight.targets.cpu.machine import Machine, host, named
 from rushlight.targets.cpu.standalone import standalone
 from rushlight.targets.triton import generate as triton
 
@@ -74,10 +74,10 @@ def compile_graph(
 
 
 def compile_again(graph: Graph, layout: Layout, target: str) -> object:
-    """For a reproducer."""
+    """For a reproducer. The target may also be a processor's name."""
     dump = Dump(wanted=False)
-    if target == "cpu":
-        return _for_cpu(graph, layout, host(), dump)
+    if target not in ("triton", "reference"):
+        return _for_cpu(graph, layout, host() if target == "cpu" else named(target), dump)
     return for_triton(graph, layout, dump) if target == "triton" else _simplified(graph, dump)
 
 
@@ -175,5 +175,7 @@ def for_c(
     """Likewise, as an object file and its header."""
     frozen = with_frozen(graph, layout, _last(graph, weights), "cpu", machine)
     held = frozen.held(weights, threads)
-    with reproducing(compile_again, frozen.graph, frozen.layout, "cpu"):
+    with reproducing(
+        compile_again, frozen.graph, frozen.layout, "cpu" if machine == host() else machine.cpu
+    ):
         return standalone(_loops_for_cpu(frozen.graph, frozen.layout, Dump()), machine, api, held)

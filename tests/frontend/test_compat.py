@@ -166,6 +166,14 @@ def test_the_references_are_among_the_decompositions():
     assert compat.decomposition(aten.mm.default) is None
 
 
+def test_how_eager_scales_the_gradient_of_a_bag():
+    table = torch.ones(2, 1, requires_grad=True)
+    F.embedding_bag(
+        torch.tensor([[0, 0, 1]]), table, scale_grad_by_freq=True, mode="sum"
+    ).backward()
+    assert table.grad[1] == (1 if compat.counts_each_id_of_a_bag() else 0.5)
+
+
 def test_collectives_have_their_namespace_and_any_tensor_can_be_waited_for():
     assert torch.ops._c10d_functional.all_reduce.default.namespace in compat.COLLECTIVES
     assert compat.waited_for(torch.ones(1)) == 1

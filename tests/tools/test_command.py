@@ -1,11 +1,15 @@
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 import safetensors.numpy
+import safetensors.torch
 import torch
 from click.testing import CliRunner
 
+import rushlight
 from rushlight.tools.command import main
 
 
@@ -106,3 +110,38 @@ def test_doctor_tries_every_way_in_and_every_target():
         "checks"
     ].keys()
     assert set(report["checks"].values()) == {"ok"} and "omp" in report["threads"]
+
+
+def test_bad_files_get_one_line_and_a_custom_op_can_be_imported(folder):
+    (folder / "my_ops.py").write_text(
+        "import torch\n"
+        "op = torch.library.custom_op('mine::op', torch.sin, mutates_args=(),"
+        " schema='(Tensor x) -> Tensor')\n"
+        "op.register_fake(torch.empty_like)\n"
+        "class Model(torch.nn.Module):\n"
+        "    def forward(self, x): return op(x)\n"
+        "torch.export.save(torch.export.export(Model(), (torch.ones(2),)), 'custom.pt2')\n"
+    )
+    script = "from rushlight.tools.command import main\n"
+    for words in (
+        "compile junk.npy -o b",
+        "compile custom.pt2 -o b",
+        "export custom.pt2 -d linalg -o b --import my_ops",
+    ):
+        script += f"try: main({words.split()})\nexcept SystemExit: pass\n"
+    subprocess.run([sys.executable, "my_ops.py"], check=True)
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    junk, custom = [
+        x for x in done.stderr.splitlines() if "arning" not in x and "frombuffer" not in x
+    ]
+    assert "not a .pt2 file" in junk and "needs the op mine.op" in custom
+    assert '@"mine.op"' in (folder / "b").read_text()
+
+
+def test_odd_tensor_files():
+    np.save("text.npy", np.array(["a"]))
+    assert "has the dtype <U1" in run("verify", "a.pt2", "text.npy", code=1)
+    rushlight.export(lambda x: x * 2, (x := torch.ones(2).bfloat16(),)).compile().save("half.rush")
+    safetensors.torch.save_file({"x": x * torch.tensor([1, torch.inf]).to(x)}, "half.safetensors")
+    printed = json.loads(run("run", "half.rush", "half.safetensors", "--json"))
+    assert printed["results"]["output"]["values"] == [2, "Infinity"]

@@ -99,3 +99,21 @@ def test_calls_show_up_in_the_profiler():
         with torch.profiler.profile() as profile:
             torch.testing.assert_close(run(x), function(x))
         assert [event.name for event in profile.events()].count("rushlight") == 1
+
+
+def test_every_call_starts_from_the_models_own_state():
+    class Cache(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("slots", torch.zeros(2))
+            self.register_buffer("place", torch.zeros(1, dtype=torch.int64))
+
+        def forward(self, x):
+            self.slots[self.place] = x
+            self.place = self.place + 1
+            return self.slots * 2
+
+    model, args = Cache(), (torch.ones(1),)
+    for source in lambda x: model(x), rushlight.export(model, args):
+        assert rushlight.explain(source, args).to_dict()["graphs"]
+        assert model.place == 0 and not model.slots.any()

@@ -52,7 +52,7 @@ def source_of(node: fx.Node) -> Source | None:
 
 @functools.lru_cache(maxsize=1024)
 def _innermost_line(stack: str) -> tuple[str, int] | None:
-    frames = _FRAME.findall(stack)
+    frames = [frame for frame in _FRAME.findall(stack) if not frame[0].startswith(_OUR_FOLDER)]
     frames = [frame for frame in frames if not frame[0].startswith(_TORCH_FOLDER)] or frames
     return (frames[-1][0], int(frames[-1][1])) if frames else None
 

@@ -252,6 +252,8 @@ class _Importer:
         except MisfitError as error:  # Tracing misses some of what eager's kernels check.
             shapes = [x.type for x in leaves(args) if isinstance(x, Value)]
             raise InputError(f"{call.op} at {call.source} cannot take {shapes}") from error
+        except InputError:
+            raise
         except Exception as error:
             raise InternalError(
                 f"the rule for {call.op} at {call.source} failed: {error}"

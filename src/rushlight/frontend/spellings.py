@@ -188,7 +188,7 @@ def pure_twin(op: OpOverload) -> OpOverload | None:
     def inputs(overload: OpOverload) -> list[str]:
         return [str(p.type) for p in compat.schema(overload).arguments if not p.is_out]
 
-    packet = getattr(aten, op.overloadpacket.__name__.removesuffix("_"), None)
+    packet = getattr(torch.ops.aten, op.overloadpacket.__name__.removesuffix("_"), None)
     if op.namespace != "aten" or packet is None or torch.Tag.nondeterministic_seeded in op.tags:
         return None
     twins = (getattr(packet, name) for name in packet.overloads())

@@ -45,7 +45,7 @@ def to_tensor(array: Array) -> torch.Tensor:
     """Shares the array's memory where PyTorch can."""
     if not array.flags.writeable or min(array.strides, default=0) < 0:
         array = array.copy()
-    if DType.of(array) is DType.bf16:
+    if array.dtype == DType.bf16.numpy:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 

@@ -194,7 +194,9 @@ def bitcast(x: Value, dtype: DType) -> Value:
 
 def _aligned(operands: Sequence[Operand], *others: Value) -> list[Value]:
     """All in one shape, `others` first. Numbers take the dtype of the values among `operands`."""
-    dtype = next(x.dtype for x in operands if isinstance(x, Value))
+    floats = any(isinstance(x, float) for x in operands)
+    dtypes = (x.dtype for x in operands if isinstance(x, Value))
+    dtype = next(dtypes, DType.f32 if floats else DType.i64)
     values = [*others, *(x if isinstance(x, Value) else as_value(x, dtype) for x in operands)]
     shape = common_shape(values)
     return [broadcast(value, shape) for value in values]

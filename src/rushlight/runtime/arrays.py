@@ -18,6 +18,11 @@ from rushlight.runtime.program import span_of
 _NAMES = {dtype.numpy_name for dtype in DType} | {"complex64", "complex128"}
 
 
+def check_dtype(name: str, x: Array) -> None:
+    if x.dtype.name not in _NAMES or not x.dtype.isnative:
+        raise InputError(f"{name} has the dtype {x.dtype}, which Rushlight does not take")
+
+
 class NumpyLibrary:
     """In `nesting`, a tree is None for a leaf, or holds its "kind", its "items" and any "keys"."""
 
@@ -41,11 +46,10 @@ class NumpyLibrary:
             if not hasattr(x, "__dlpack__"):
                 return None
             try:
-                x = np.from_dlpack(x)
+                x = _from_dlpack(x)
             except (BufferError, RuntimeError, TypeError) as error:
                 raise InputError(f"{name} cannot be read as an array on the CPU: {error}") from None
-        if x.dtype.name not in _NAMES or not x.dtype.isnative:
-            raise InputError(f"{name} has the dtype {x.dtype}, which Rushlight does not take")
+        check_dtype(name, x)
         if name in self._at_start and not x.flags.c_contiguous:
             raise InputError(f"{name} must be contiguous, for as_strided")
         return np.asarray(x)
@@ -69,8 +73,8 @@ class NumpyLibrary:
         return secrets.randbits(63)
 
     def wrote(self, x: Any) -> None:
-        if (torch := sys.modules.get("torch")) and isinstance(x, torch.Tensor):
-            torch.autograd.graph.increment_version(x)
+        if _is_pytorchs(x):
+            sys.modules["torch"].autograd.graph.increment_version(x)
 
     def shown(self, run: Callable[..., T]) -> Callable[..., T]:
         return run
@@ -85,11 +89,31 @@ class NumpyLibrary:
         return (int(wanted) if wanted.isdecimal() else usable) or 1
 
 
+def _is_pytorchs(x: Any) -> bool:
+    return isinstance(x, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def _from_dlpack(x: Any) -> Array:
+    """NumPy reads no bfloat16 through it, and it drops a negation that PyTorch has put off."""
+    is_bfloat16 = str(getattr(x, "dtype", "")).endswith("bfloat16")
+    if not _is_pytorchs(x):
+        return np.asarray(x) if is_bfloat16 else np.from_dlpack(x)
+    plain = x.detach().resolve_conj().resolve_neg()
+    if is_bfloat16:
+        array = np.from_dlpack(plain.view(sys.modules["torch"].int16)).view(DType.bf16.numpy)
+    else:
+        array = np.from_dlpack(plain)
+    if x.is_conj() or x.is_neg():
+        array.flags.writeable = False
+    return array
+
+
 def _leaves(name: str, tree: Any, value: Any) -> Iterator[Any]:
     if tree is None:
         yield value
         return
     keys, items = tree.get("keys"), tree["items"]
+    value = value._asdict() if keys and hasattr(value, "_asdict") else value
     if keys is not None and not (isinstance(value, Mapping) and set(value) == set(keys)):
         raise InputError(f"{name} must be a dict with the keys {keys}")
     if keys is None and not (isinstance(value, list | tuple) and len(value) == len(items)):

@@ -45,6 +45,8 @@ def describe(
     described: list[Described] = []
     arrays = []
     for argument, leaf in zip(contract.arguments, leaves, strict=True):
+        if isinstance(leaf, np.generic):
+            leaf = np.asarray(leaf) if isinstance(argument.expected, TensorType) else leaf.item()
         array = library.array(argument.name, leaf)
         if array is None:
             described.append(Fixed(leaf))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import json
 import statistics
 import sys
@@ -21,6 +22,16 @@ Report = tuple[dict[str, Any], str]
 """What a command has to say, for a program and for a person."""
 _FILE = click.Path(path_type=Path)
 _FAILED, _UNSUPPORTED, _BUG = 1, 3, 4
+_EXIT_CODES: list[tuple[Any, int]] = [
+    (InternalError, _BUG),
+    (UnsupportedError, _UNSUPPORTED),
+    (RushlightError | IndexError | RuntimeError | ArithmeticError | MemoryError, _FAILED),
+    (Exception, _BUG),
+]
+_MODEL = click.argument("model", type=_FILE)
+_IMPORTS = click.option(
+    "--import", "imports", multiple=True, help="A module that defines custom ops, or their rules."
+)
 
 
 @click.group()
@@ -36,24 +47,33 @@ def _command(function: Callable[..., Report]) -> click.Command:
         "--json", "as_json", is_flag=True, help="Print the result, or the error, as JSON."
     )
     @functools.wraps(function)
-    def run(as_json: bool, **arguments: Any) -> None:
+    def run(as_json: bool, imports: tuple[str, ...] = (), **arguments: Any) -> None:
         try:
             try:
+                _import(imports)
                 data, text = function(**arguments)
             except ModuleNotFoundError as error:
                 raise UnsupportedError(f"this needs {error.name}, which is not installed") from None
-        except (RushlightError, IndexError, RuntimeError, ArithmeticError, MemoryError) as error:
+        except click.ClickException:
+            raise
+        except Exception as error:
             problem = {"error": type(error).__name__, "message": str(error)}
             click.echo(json.dumps(problem) if as_json else f"rushlight: {error}", err=not as_json)
-            is_bug, is_unsupported = (
-                isinstance(error, x) for x in (InternalError, UnsupportedError)
-            )
-            sys.exit(_BUG if is_bug else _UNSUPPORTED if is_unsupported else _FAILED)
+            sys.exit(next(code for kind, code in _EXIT_CODES if isinstance(error, kind)))
         click.echo(json.dumps(data) if as_json else text)
         if data.get("failed"):
             sys.exit(_FAILED)
 
     return main.command(function.__name__.removeprefix("_"))(run)
+
+
+def _import(modules: tuple[str, ...]) -> None:
+    sys.path += ["."] * bool(modules)
+    for name in modules:
+        try:
+            importlib.import_module(name)
+        except Exception as error:
+            raise InputError(f"cannot import {name}: {error}") from None
 
 
 @contextlib.contextmanager
@@ -77,7 +97,8 @@ def _wrote(path: Path) -> Report:
 
 
 @_command
-@click.argument("model", type=_FILE)
+@_MODEL
+@_IMPORTS
 @click.option(
     "--dialect",
     "-d",
@@ -105,7 +126,8 @@ def _export(
 
 
 @_command
-@click.argument("model", type=_FILE)
+@_MODEL
+@_IMPORTS
 @click.option("--output", "-o", type=_FILE, required=True)
 @click.option("--cpu", help="For an object file: a processor other than this one.")
 def _compile(model: Path, output: Path, cpu: str | None) -> Report:
@@ -117,7 +139,7 @@ def _compile(model: Path, output: Path, cpu: str | None) -> Report:
         if output.suffix == ".o":
             program.save_object(output, cpu)
         else:
-            program.compile().save(output)
+            program.compile(fallback="allow").save(output)  # This names what cannot be saved.
     return _wrote(output)
 
 
@@ -141,6 +163,8 @@ def _run(executable: Path, inputs: tuple[Path, ...], output: Path | None) -> Rep
     if output:
         write_results(output, arrays)
     types = {name: {"dtype": x.dtype.name, "shape": list(x.shape)} for name, x in arrays.items()}
+    for name, x in arrays.items() if not output else ():
+        types[name]["values"] = json.loads(json.dumps(x.tolist(), default=str), parse_constant=str)
     form = "{0}: {1.dtype}{2}" if output else "{0}: {1.dtype}{2}\n{1}"
     lines = (form.format(name, x, list(x.shape)) for name, x in arrays.items())
     return {"results": types}, "\n".join(lines)
@@ -166,36 +190,43 @@ def _bench(executable: Path, inputs: tuple[Path, ...], seconds: float) -> Report
 
 
 @_command
-@click.argument("model", type=_FILE)
+@_MODEL
+@_IMPORTS
 @click.argument("inputs", type=_FILE, nargs=-1)
 @click.option("--html", type=_FILE, help="Also write a page with charts and each stage's IR.")
 def _explain(model: Path, inputs: tuple[Path, ...], html: Path | None) -> Report:
     """Show a .pt2 file's kernels and where its time goes, on .npy files or its own example."""
     with _progress("Measuring"):
-        explanation = rushlight.explain(model, _tensors(inputs))
+        args, kwargs = _tensors(inputs)
+        if kwargs:
+            raise InputError("explain takes its inputs by position, as .npy files")
+        explanation = rushlight.explain(model, args)
     if html:
         explanation.save_html(html)
     return explanation.to_dict(), str(explanation)
 
 
-def _tensors(inputs: tuple[Path, ...]) -> list[Any]:
+def _tensors(inputs: tuple[Path, ...]) -> tuple[list[Any], dict[str, Any]]:
     from rushlight.frontend.tensors import to_tensor
+    from rushlight.runtime.arrays import check_dtype
     from rushlight.tools.tensors import read_arguments
 
     args, kwargs = read_arguments(inputs)
-    if kwargs:
-        raise InputError("this command takes its inputs by position, as .npy files")
-    return [*map(to_tensor, args)]
+    for name, x in (*((f"input {k}", x) for k, x in enumerate(args)), *kwargs.items()):
+        check_dtype(name, x)
+    return [*map(to_tensor, args)], {name: to_tensor(x) for name, x in kwargs.items()}
 
 
 @_command
-@click.argument("model", type=_FILE)
+@_MODEL
+@_IMPORTS
 @click.argument("inputs", type=_FILE, nargs=-1)
 @click.option("--target", default="cpu", show_default=True)
 def _verify(model: Path, inputs: tuple[Path, ...], target: str) -> Report:
-    """Find the first op of a .pt2 file that differs from eager, on .npy files."""
+    """Find the first op of a .pt2 file that differs from eager, on files or its own example."""
     with _progress("Verifying"):
-        verdict = rushlight.verify(model, _tensors(inputs), target)
+        args, kwargs = _tensors(inputs)
+        verdict = rushlight.verify(model, args, target, kwargs=kwargs)
     if not verdict:
         raise InternalError(str(verdict))
     return {"checked": verdict.checked}, str(verdict)

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.numpy
 
 from rushlight.errors import InputError
 from rushlight.files import replacing
-from rushlight.ir.types import Array
+from rushlight.ir.types import Array, DType
 
 
 def read_arguments(paths: Sequence[Path]) -> tuple[list[Array], dict[str, Array]]:
@@ -31,17 +31,22 @@ def read_arguments(paths: Sequence[Path]) -> tuple[list[Array], dict[str, Array]
 
 def _read(path: Path) -> Array | dict[str, Array]:
     _check_suffix(path, (".npy", ".npz", ".safetensors"))
-    import safetensors.numpy
-
     try:
         if path.suffix == ".safetensors":
-            return safetensors.numpy.load(path.read_bytes())
-        found = np.load(path, allow_pickle=False)
-        return found if isinstance(found, np.ndarray) else dict(found)
+            found = safetensors.deserialize(path.read_bytes())
+            return {name: _array(**x) for name, x in found}
+        loaded = np.load(path, allow_pickle=False)
+        return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from None
-    except (ValueError, EOFError, KeyError, zipfile.BadZipFile, safetensors.SafetensorError):
+    except Exception:  # NumPy lets out whatever its unzipping and its parsing raise.
         raise InputError(f"cannot read {path}: it is no {path.suffix} file of numbers") from None
+
+
+def _array(dtype: str, shape: Sequence[int], data: bytes) -> Array:
+    """safetensors' own reader for NumPy lacks bfloat16."""
+    element = np.dtype(np.complex64) if dtype == "C64" else DType[dtype.lower()].numpy
+    return np.frombuffer(bytearray(data), element).reshape(shape)
 
 
 def _check_suffix(path: Path, suffixes: Sequence[str]) -> None:
@@ -60,12 +65,13 @@ def named_results(results: Any, name: str = "output") -> Iterator[tuple[str, Arr
 
 def write_results(path: Path, arrays: Mapping[str, Any]) -> None:
     _check_suffix(path, (".npz", ".safetensors"))
-    import safetensors.numpy
-
     with replacing(path) as scratch, scratch.open("wb") as file:
         if path.suffix == ".npz":
             np.savez(file, **arrays)
-        else:
+            return
+        try:
             file.write(
                 safetensors.numpy.save({k: np.array(x, order="C") for k, x in arrays.items()})
             )
+        except safetensors.SafetensorError as error:
+            raise OSError(str(error)) from None

@@ -6,69 +6,101 @@ Each op is compiled alone and given eager's own operands, so that no error build
 from __future__ import annotations
 
 import copy
+import functools
 import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import fx
 
-from rushlight.errors import InternalError
+from rushlight.errors import InputError, InternalError
 from rushlight.frontend import compat
 from rushlight.frontend.capture import source_of
-from rushlight.frontend.export.program import export
+from rushlight.frontend.export.program import Program, export
 from rushlight.frontend.export.sources import exported
 from rushlight.frontend.lazy.alone import Alone
 from rushlight.frontend.options import Options
 from rushlight.frontend.rules import RULES
 from rushlight.frontend.tensors import copies
-from rushlight.frontend.trace import leaves, map_leaves, written_positions
+from rushlight.frontend.trace import in_schema_order, leaves, written_positions
 from rushlight.ir.graph import Source
+from rushlight.tools.accuracy import InFloat64, difference, widened
+from rushlight.tools.stepping import Stepping
+
+_UNINITIALISED = "empty empty_like empty_permuted empty_strided new_empty new_empty_strided"
+_PICKERS = "kthvalue median mode nanmedian sort topk"
+"""Among equal values, these may give any one's index."""
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """It is true if all agreed with eager. Otherwise `op` is None if no single op is at fault."""
+    """It is true if nothing differed. Otherwise `op` is None if no single op is at fault."""
 
     checked: int
     stage: str | None = None
     difference: str = ""
     op: str | None = None
     line: str | None = None
+    unspecified: tuple[str, ...] = ()
+    """The ops whose results may rightly differ. With any, the model's own are not compared."""
 
     def __bool__(self) -> bool:
         return self.stage is None
 
     def __str__(self) -> str:
+        if self.stage is None and self.unspecified:
+            return (
+                f"{self.checked} ops agree with eager one by one. The results were not compared,"
+                f" since those of {', '.join(self.unspecified)} may rightly differ."
+            )
         if self.stage is None:
             return f"The results agree with eager's, and so did {self.checked} ops one by one."
         what = self.op + (f", at {self.line}," if self.line else "") if self.op else "The result"
         return f"{what} differs from eager: {self.difference}. At fault: {self.stage}."
 
 
-def verify(source: Any, args: Sequence[Any] = (), target: str = "cpu") -> Verdict:
-    """`source` is what `rushlight.export` takes. Neither it nor `args` is changed."""
+def verify(
+    source: Any,
+    args: Sequence[Any] = (),
+    target: str = "cpu",
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+) -> Verdict:
+    """`source` is what `rushlight.export` takes. Neither it nor the arguments are changed.
+
+    One that is already exported, and is given no arguments, takes those of its example.
+    """
+    if isinstance(source, Program):
+        raise InputError("verify needs the model, since a Program cannot run in eager")
     target = Options.parse(None, {"target": target}).target_for()
-    program = exported(source, args, None, None).program
-    compiled, module = export(program, args), _copied(program.module())
-    watch = _Watch(target)
+    program = exported(source, args, kwargs, None).program
+    given = (args, kwargs or {}) if args or kwargs else program.example_inputs or ((), {})
+    compiled, module, watch = export(program), program.module(), _Watch(target)
+    inputs = compiled._checked(*given)
     with torch.no_grad():
-        flat = compat.pytree.tree_leaves(copies(args))
-        expected = _Stepping(_copied(module), watch).run(*flat, enable_io_processing=False)
-        if watch.verdict is not None or watch.saw_random_op:
-            return Verdict(watch.checked) if watch.verdict is None else watch.verdict
+        expected = [*leaves(Stepping(_copied(module), watch, watch.reach).flat(*copies(inputs)))]
+        watch.read(expected)
+        verdict = watch.verdict if watch.verdict is not None else Verdict(watch.checked)
+        if not verdict or watch.unspecified:
+            return replace(verdict, unspecified=tuple(watch.unspecified))
 
-        def difference(on: str) -> str | None:
-            results = compat.pytree.tree_leaves(compiled.compile(on, "allow")(*copies(args)))
-            exact = lambda: compat.pytree.tree_leaves(module.double()(*_widened(args)))  # noqa: E731
-            return _difference(results, [*leaves(expected)], exact)
+        @functools.cache
+        def exact() -> list[Any]:
+            wide = Stepping(_copied(module).double(), InFloat64())  # type: ignore[no-untyped-call]
+            return [*leaves(wide.flat(*widened(copies(inputs))))]
 
-        if found := difference(target):
-            in_front = target == "reference" or difference("reference")
+        def first_difference(on: str) -> str | None:
+            args, kwargs = copies(given)
+            results = compat.pytree.tree_leaves(compiled.compile(on, "allow")(*args, **kwargs))
+            return next(iter(_differences(results, expected, exact).values()), None)
+
+        if found := first_difference(target):
+            in_front = target == "reference" or first_difference("reference")
             stage = "views, writes or simplification" if in_front else "fusion or the memory plan"
             return Verdict(watch.checked, stage, found)
-    return Verdict(watch.checked)
+    return verdict
 
 
 def _copied(module: fx.GraphModule) -> fx.GraphModule:
@@ -76,86 +108,105 @@ def _copied(module: fx.GraphModule) -> fx.GraphModule:
         return copy.deepcopy(module)
 
 
-class _Stepping(fx.Interpreter):
-    def __init__(self, module: fx.GraphModule, watch: _Watch) -> None:
-        super().__init__(module)
-        self.extra_traceback, self._watch = False, watch
+def _differences(ours: Sequence[Any], theirs: Sequence[Any], exact: Any) -> dict[int, str]:
+    pairs = enumerate(zip(ours, theirs, strict=True))
+    found = {k: difference(*pair, lambda k=k: exact()[k]) for k, pair in pairs}  # type: ignore[misc]
+    return {k: text for k, text in found.items() if text}
 
-    def run_node(self, n: fx.Node) -> Any:
-        self._watch.source = source_of(n)
-        with self._watch:
-            return super().run_node(n)
+
+def _effects(op: compat.OpOverload, args: Any, kwargs: Any, results: Any) -> list[Any]:
+    """An op's results, and then the tensors that it has written to."""
+    ordered = in_schema_order(op, args, kwargs)
+    found = leaves([results, [ordered[k] for k in written_positions(op)]])
+    return [x for x in found if x is not None]
+
+
+def _is_compared(op: compat.OpOverload) -> bool:
+    if op.namespace != "aten":
+        return op in RULES
+    return not (op.is_view or op.overloadpacket.__name__ in _UNINITIALISED.split())
+
+
+def _picks_a_tie(op: compat.OpOverload, given: Any, indices: Any, values: Any) -> bool:
+    names = [x.name for x in compat.schema(op).arguments]
+    named = dict(zip(names, in_schema_order(op, *given), strict=True))
+    if op.overloadpacket.__name__ not in _PICKERS.split() or named.get("stable"):
+        return False
+    x, axis = named["self"], named["dim"]
+    indices = indices if indices.dim() == x.dim() else indices.unsqueeze(axis)
+    inside = bool(((indices >= 0) & (indices < x.shape[axis])).all())
+    return inside and not difference(
+        x.gather(axis, indices).view_as(values), values, lambda: values
+    )
 
 
 class _Watch(compat.TorchDispatchMode):
     def __init__(self, target: str) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.checked, self.saw_random_op = 0, False
-        self.source: Source | None = None
+        self.checked, self._target, self._alone = 0, target, Alone()
+        self.unspecified: dict[str, None] = {}
         self.verdict: Verdict | None = None
-        self._target, self._alone = target, Alone()
+        self._source: Source | None = None
+        self._suspects: list[tuple[torch.Tensor, Verdict]] = []
+        """An op's later results may be its kernel's scratch, so one counts once it is read."""
+
+    def reach(self, node: fx.Node) -> None:
+        self._source = source_of(node)
+
+    def read(self, operands: Any) -> None:
+        tensors = [x for x in leaves(operands) if isinstance(x, torch.Tensor)]
+        for suspect, verdict in self._suspects:
+            if self.verdict is None and any(compat.share_storage(suspect, x) for x in tensors):
+                self.verdict = verdict
 
     def __torch_dispatch__(
         self, op: compat.OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        is_ours = op.namespace == "aten" or op in RULES
-        if self.verdict is not None or op.is_view or "empty" in op.name() or not is_ours:
+        self.read((args, kwargs))
+        if self.verdict is not None or not _is_compared(op):
             return op(*args, **kwargs)
         given, state = copies((args, kwargs)), torch.get_rng_state()
         results = op(*args, **kwargs)
+        made = _effects(op, args, kwargs, results)
         if not torch.equal(state, torch.get_rng_state()):
-            self.saw_random_op = True
-        elif found := self._compared(op, given, results, self._target):
-            in_rule = self._target == "reference" or self._compared(op, given, results, "reference")
-            stage = "the op's rule" if in_rule else f"the {self._target} target's code for it"
-            line = str(self.source) if self.source else None
-            self.verdict = Verdict(self.checked, stage, found, str(op), line)
+            self.unspecified[str(op)] = None
+        elif made and all(isinstance(x, torch.Tensor) for x in made):
+            found = self._compared(op, given, made, self._target)
+            in_rule = found
+            if found and self._target != "reference":
+                in_rule = self._compared(op, given, made, "reference")
+            for k, text in found.items():
+                stage = (
+                    "the op's rule" if k in in_rule else f"the {self._target} target's code for it"
+                )
+                line = str(self._source) if self._source else None
+                self._suspects.append((made[k], Verdict(self.checked, stage, text, str(op), line)))
+            self.read([made[0], args, kwargs])
         return results
 
-    def _compared(self, op: compat.OpOverload, given: Any, results: Any, target: str) -> str | None:
+    def _compared(
+        self, op: compat.OpOverload, given: Any, made: Sequence[Any], target: str
+    ) -> dict[int, str]:
+        """How each of the op's effects differs, if it does."""
+
         def exact() -> list[Any]:
-            args, kwargs = _widened(given)
-            return [*leaves(op(*args, **kwargs))]
+            args, kwargs = widened(copies(given))
+            return _effects(op, args, kwargs, op(*args, **kwargs))
 
         args, kwargs = copies(given)
         try:
-            ours = self._alone.run(op, args, kwargs, target)
+            results = self._alone.run(op, args, kwargs, target)
         except InternalError as error:
-            return str(error)
-        if ours is NotImplemented or (results is None and written_positions(op)):
-            return None
+            return {0: str(error)}
+        if results is NotImplemented:
+            return {}
         self.checked += target == self._target
-        return _difference([*leaves(ours)], [*leaves(results)], exact)
-
-
-def _widened(tree: Any) -> Any:
-    def wide(x: Any) -> Any:
-        return x.double() if isinstance(x, torch.Tensor) and x.is_floating_point() else x
-
-    return map_leaves(wide, copies(tree))
-
-
-def _difference(ours: Sequence[Any], theirs: Sequence[Any], exact: Callable[[], Any]) -> str | None:
-    for k, (got, wanted) in enumerate(zip(ours, theirs, strict=True)):
-        try:
-            torch.testing.assert_close(got, wanted, equal_nan=True)
-        except AssertionError as error:
-            if not (torch.is_tensor(wanted) and _is_accurate(got, wanted, lambda k=k: exact()[k])):  # type: ignore[misc]
-                return " ".join(str(error).split()[:60]).rstrip(".")
-    return None
-
-
-def _is_accurate(got: torch.Tensor, wanted: torch.Tensor, exact: Callable[[], Any]) -> bool:
-    """A sum in another order may err, against float64, 8 times as much as eager's does."""
-    finite = wanted.isfinite()
-    if not wanted.is_floating_point() or (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
-        return False
-    if not torch.equal(got[~finite].nan_to_num(), wanted[~finite].nan_to_num()):
-        return False
-    try:
-        truth = exact()[finite].double()
-    except (RuntimeError, IndexError):  # Not every op takes float64.
-        return False
-    ours, eagers = ((x[finite].double() - truth).abs().max() for x in (got, wanted))
-    return bool(ours <= max(8 * eagers, 1e-6 * truth.abs().max()))
+        ours = _effects(op, args, kwargs, results)
+        if len(ours) != len(made):  # Eager has left some scratch out.
+            ours, made = ours[:1], made[:1]
+        found = _differences(ours, made, exact)
+        if [*found] == [1] and _picks_a_tie(op, given, ours[1], made[0]):
+            self.unspecified[str(op)] = None
+            return {}
+        return found

@@ -104,3 +104,17 @@ def test_what_needs_python_is_refused_by_name(tmp_path):
     with pytest.raises(rushlight.InputError, match="unknown cpu 'z80'"):
         rushlight.export(torch.exp, (torch.eye(2),)).save_object(tmp_path / "a.o", "z80")
     assert not [*tmp_path.iterdir()]
+
+
+def test_integer_arguments_are_named_among_the_sizes(tmp_path):
+    shapes = None, Dim.DYNAMIC, Dim.DYNAMIC
+    program = rushlight.export(
+        lambda x, low, high: x * low + high, (torch.ones(1), 3, 4), dynamic_shapes=shapes
+    )
+    main = """
+      model_sizes sizes = {.n_high = 7, .n_low = 5};
+      float x = 2, y;
+      assert(!model_run(&sizes, &x, &y, NULL, 0, 1));
+      printf("%g", y);
+    """
+    assert output_of(program, main, tmp_path) == b"17"

@@ -30,7 +30,11 @@ from torch.autograd import profiler
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    is_traceable_wrapper_subclass,
+)
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.reference import PythonReferenceAnalysis
@@ -317,6 +321,16 @@ def item_of_scalar_input(tensor: Any) -> Any:
 
 
 COLLECTIVES = ("_c10d_functional", "_c10d_functional_autograd")
+
+
+@functools.cache
+def counts_each_id_of_a_bag() -> bool:
+    """Whether eager's `scale_grad_by_freq` divides by an id's own frequency, as from 2.14 on."""
+    with real_tensors(), _disable_current_modes():
+        ids, bags = torch.tensor([[0, 0, 1], [0, 0, 0]], device=CPU)
+        grad, sizes = torch.ones(1, 1, device=CPU), torch.tensor([3], device=CPU)
+        backward = aten._embedding_bag_dense_backward
+        return bool(backward(grad, ids, bags, sizes, sizes, 2, True, 0, None)[1] == 1)
 
 
 def waited_for(result: torch.Tensor) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
@@ -123,6 +124,10 @@ def _plain(tree: Any) -> Any:
     items, keys = [*map(_plain, tree.children())], tree.context
     if isinstance(keys, list) and len(keys) == 2 and all(isinstance(x, list) for x in keys):
         keys = keys[0]  # A dataclass lists its fields, and then those that are None.
+    if isinstance(keys, type):  # A named tuple's class.
+        keys = list(getattr(keys, "_fields", ()))
+    elif tree.type is collections.defaultdict:
+        keys = keys[1]
     named = isinstance(keys, list) and len(keys) == len(items)
     if named and all(isinstance(key, str | int) for key in keys):
         return {"kind": "dict", "keys": keys, "items": items}

@@ -18,7 +18,7 @@ from rushlight.frontend.trace import Unsupported
 from rushlight.ir.effects import Extern
 from rushlight.ir.graph import Graph, Layout
 from rushlight.ir.shapes import dense_strides
-from rushlight.ir.sizes import Size, fits_64_bits, symbols
+from rushlight.ir.sizes import Size, Symbol, fits_64_bits, symbols
 from rushlight.ir.types import TensorType
 from rushlight.passes.split import needs_the_host
 from rushlight.targets.cpu.header import Api, Parameter
@@ -58,7 +58,9 @@ def _api(snapshot: Snapshot, graph: Graph, name: str) -> Api:
     natural += [n for _, type in tensors for n in type.shape if symbols(n)]
     guards = {**{n: f"{n} >= 0" for n in natural}, **contract.ranges, **contract.guards}
     guards = {margin: text for margin, text in guards.items() if fits_64_bits(margin)}
-    return Api(name, graph.symbols, guards, inputs, outputs, [x.array for x in snapshot.state])
+    integers = {x.expected: x.name for x in contract.arguments if isinstance(x.expected, Symbol)}
+    sizes = {symbol: integers.get(symbol, symbol.name) for symbol in graph.symbols}
+    return Api(name, sizes, guards, inputs, outputs, [x.array for x in snapshot.state])
 
 
 def _refuse_what_needs_python(snapshot: Snapshot, graph: Graph, api: Api) -> None:

@@ -83,6 +83,11 @@ class Program:
         described, _ = describe(library, contract, library.flatten(args, kwargs))
         return Program(self._snapshot.fixed(contract.check(described)[0]))
 
+    def _checked(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        """The arguments' leaves, in the graph's order."""
+        self.specialize(*args, **kwargs)
+        return self._snapshot.library.flatten(args, dict(kwargs))
+
     def to_mlir(self, dialect: str) -> str:
         """A module in "linalg", "stablehlo", "tosa" or "torch", with the weights in it."""
         return mlir.to_text(self._snapshot, dialect, with_weights=True)

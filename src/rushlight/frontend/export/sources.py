@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import inspect
+import logging
 import os
+import re
 import types
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -69,13 +71,27 @@ def exported(
 
 
 def _load(path: str | os.PathLike[str]) -> ExportedProgram:
+    causes: list[object] = []
+
+    def noted(record: logging.LogRecord) -> bool:
+        """PyTorch logs the real cause, with its traceback, and raises another."""
+        causes.extend(record.exc_info[1:2] if record.exc_info else ())
+        return False
+
+    log = logging.getLogger("torch.export")
+    log.addFilter(noted)
     try:
         with open(path, "rb") as file:
             return torch.export.load(file)
     except OSError as error:
         raise InputError(f"cannot read {os.fspath(path)}: {error.strerror}") from None
     except Exception as error:
-        raise InputError(f"{os.fspath(path)} is not a .pt2 file that PyTorch can load") from error
+        problem = "is not a .pt2 file that PyTorch can load"
+        if op := re.search(r"torch\.ops\.(\w+\.\w+)", " ".join(map(str, [*causes, error]))):
+            problem = f"needs the op {op[1]}: import the module that defines it"
+        raise InputError(f"{os.fspath(path)} {problem}") from error
+    finally:
+        log.removeFilter(noted)
 
 
 def _distinct(arguments: Any) -> Any:
@@ -133,12 +149,18 @@ def _as_module(function: Callable[..., Any], count: int) -> torch.nn.Module:
     )()
     if isinstance(owner := getattr(function, "__self__", None), torch.nn.Module):
         for_export.share_contents(module, owner)
-    elif inspect.isfunction(function):
-        used = inspect.getclosurevars(function)
-        for name, value in {**used.globals, **used.nonlocals}.items():
-            if isinstance(value, torch.nn.Module) and not hasattr(module, name):
-                module.add_module(name, value)
+    for name, used in modules_named_by(function).items():
+        if not hasattr(module, name):
+            module.add_module(name, used)
     return module
+
+
+def modules_named_by(function: Any) -> dict[str, torch.nn.Module]:
+    if not inspect.isfunction(function):
+        return {}
+    used = inspect.getclosurevars(function)
+    values = {**used.globals, **used.nonlocals}
+    return {name: x for name, x in values.items() if isinstance(x, torch.nn.Module)}
 
 
 class _LayoutWatch(TorchFunctionMode):

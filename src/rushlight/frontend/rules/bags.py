@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from rushlight.frontend import compat
 from rushlight.frontend.rules.indexing import checked
 from rushlight.frontend.rules.reductions import distances
 from rushlight.frontend.rules.registry import Checker, aten, rule
@@ -93,9 +94,11 @@ def embedding_bag(
 
 
 def _frequencies(ids: Value, count: Size) -> Value:
-    """What eager divides each row's gradient by. For the k-th distinct id its CPU kernel takes the
-    frequency of the k-th id in sorted order, repeats included."""
+    """What eager divides each row's gradient by. For the k-th distinct id, older CPU kernels take
+    the frequency of the k-th id in sorted order, repeats included."""
     uses = _pooled(ops.full(ids.shape, 1, DType.i64), ids, count, "add")
+    if compat.counts_each_id_of_a_bag():
+        return _rows(uses, ids)
     ranks = ops.sub(apply(Scan("add", 0), ops.minimum(uses, 1)), 1)
     stand_ins = apply(SearchSorted(right=True), apply(Scan("add", 0), uses), _rows(ranks, ids))
     return _rows(uses, stand_ins)

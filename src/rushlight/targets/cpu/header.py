@@ -25,7 +25,8 @@ class Api:
     """The code takes `inputs`, `state` and its weights, and makes `outputs`. All are dense."""
 
     name: str
-    sizes: Sequence[Symbol]
+    sizes: Mapping[Symbol, str]
+    """Each with its name: that of an integer argument, if it is one."""
     guards: Mapping[Size, str]
     """Margins that must not be negative, each with its meaning."""
     inputs: Sequence[Parameter]
@@ -83,8 +84,11 @@ def header(api: Api, cpu: str, state_bytes: int) -> str:
     ]
     if api.sizes:
         lines += [_comment(f"requires {text}") for text in api.guards.values()]
-        fields = _identifiers("n", (symbol.name for symbol in api.sizes))
-        lines += ["typedef struct {", *(f"  int64_t {x};" for x in fields), f"}} {prefix}_sizes;\n"]
+        fields = _identifiers("n", api.sizes.values())
+        members = (
+            f"  int64_t {x}; {_comment(s.name)}" for x, s in zip(fields, api.sizes, strict=True)
+        )
+        lines += ["typedef struct {", *members, f"}} {prefix}_sizes;\n"]
     if api.shaped:
         lines += [
             "typedef struct {",

@@ -100,13 +100,14 @@ class Tosa(Emitter):
     def external(
         self, op: CustomOp, operands: Sequence[Tensor], results: Sequence[Value]
     ) -> list[Ssa]:
+        loose = json.dumps(dict(op.settings), default=str)
         return self.b.generic(
             "tosa.custom",
             operands,
             self.types_of(results),
             domain_name=string(op.library),
             operator_name=string(op.name),
-            implementation_attrs=string(json.dumps(dict(op.settings), default=str)),
+            implementation_attrs=string(json.dumps(json.loads(loose, parse_constant=str))),
         )
 
     # Sizes, as shapes of rank 1

@@ -18,12 +18,12 @@ import torch
 from rushlight.dump import Stage, gathering
 from rushlight.errors import FallbackWarning, InputError
 from rushlight.files import replacing
-from rushlight.frontend import compat
 from rushlight.frontend.backend import backend
 from rushlight.frontend.compat import for_compile
 from rushlight.frontend.export.program import Program, export
-from rushlight.frontend.export.sources import exported, is_exported
+from rushlight.frontend.export.sources import exported, is_exported, modules_named_by
 from rushlight.frontend.tensors import copies
+from rushlight.runtime.executable import Executable
 from rushlight.runtime.native import Run
 from rushlight.targets.cpu.machine import host
 from rushlight.tools import ceilings
@@ -68,17 +68,25 @@ def explain(source: Any, args: Sequence[Any] = ()) -> Explanation:
     with (
         torch.no_grad(),
         torch.random.fork_rng([]),
-        _restoring_buffers(source),
+        _restoring_buffers(source) as restore,
         gathering() as stages,
         for_compile.graph_breaks() as breaks,
         _fallbacks() as fallbacks,
     ):
-        run, args = _compiled(source, args)
-        run(*copies(args))
+        run, args, kwargs = _compiled(source, args)
+
+        def fresh() -> Callable[[], Any]:
+            """A call that starts from the model's first state."""
+            restore()
+            if isinstance(run, Executable):
+                return functools.partial(run.fresh(), *copies(args), **copies(kwargs))
+            return functools.partial(run, *copies(args))
+
+        fresh()()
         programs = [stage.result for stage in stages if stage.name == "program"]
-        seconds = statistics.median(_times(run, args))
+        seconds = statistics.median(_times(fresh))
         logs: list[list[list[Run]]] = []
-        _times(run, args, before=lambda: logs.append(_new_logs(programs)))
+        _times(fresh, before=lambda: logs.append(_new_logs(programs)))
     graphs = (
         _graph(own, [x[k] for x in logs])
         for k, own in enumerate(_by_program(stages)[: len(programs)])
@@ -98,24 +106,25 @@ def explain(source: Any, args: Sequence[Any] = ()) -> Explanation:
     return Explanation(facts)
 
 
-def _compiled(source: Any, args: Sequence[Any]) -> tuple[Callable[..., Any], Sequence[Any]]:
+def _compiled(source: Any, args: Sequence[Any]) -> tuple[Callable[..., Any], Sequence[Any], Any]:
     """An exported program that is given no arguments takes those of its example."""
     if isinstance(source, Program):
-        return source.compile(fallback="warn"), args
+        return source.compile(fallback="warn"), args, {}
     if is_exported(source):
         program = exported(source, (), None, None).program
         run = export(program).compile(fallback="warn")
-        if args or not program.example_inputs:
-            return run, args
-        return lambda args, kwargs: run(*args, **kwargs), program.example_inputs
+        args, kwargs = (args, {}) if args or not program.example_inputs else program.example_inputs
+        return run, args, kwargs
     if not callable(source):
         raise InputError(
             "explain takes a module, a function, a Program, an ExportedProgram or the path of a"
             f" .pt2 file, not {type(source).__name__}"
         )
-    return for_compile.compiled_apart(
-        source, lambda *x: backend(*x, options={"target": "cpu"})
-    ), args
+    return (
+        for_compile.compiled_apart(source, lambda *x: backend(*x, options={"target": "cpu"})),
+        args,
+        {},
+    )
 
 
 def _name(source: Any) -> str:
@@ -125,16 +134,25 @@ def _name(source: Any) -> str:
 
 
 @contextlib.contextmanager
-def _restoring_buffers(source: Any) -> Iterator[None]:
-    owner = getattr(source, "__self__", source)
-    buffers = list(owner.buffers()) if isinstance(owner, torch.nn.Module) else []
-    before = [(x, compat.version(x), x.clone()) for x in buffers]
-    try:
-        yield
-    finally:
-        for buffer, version, value in before:
-            if compat.version(buffer) != version:
+def _restoring_buffers(source: Any) -> Iterator[Callable[[], None]]:
+    """Puts them back at the end, and whenever the function that it yields is called."""
+    roots = getattr(source, "__self__", source), *modules_named_by(source).values()
+    modules = {x for root in roots if isinstance(root, torch.nn.Module) for x in root.modules()}
+    before = [
+        (m, name, x, x.clone()) for m in modules for name, x in m.named_buffers(recurse=False)
+    ]
+
+    def restore() -> None:
+        for module, name, buffer, value in before:
+            if getattr(module, name) is not buffer:
+                setattr(module, name, buffer)
+            if not torch.equal(buffer, value):
                 buffer.copy_(value)
+
+    try:
+        yield restore
+    finally:
+        restore()
 
 
 @contextlib.contextmanager
@@ -153,14 +171,14 @@ def _fallbacks() -> Iterator[list[str]]:
 
 
 def _times(
-    run: Callable[..., Any], args: Sequence[Any], before: Callable[[], None] = lambda: None
+    fresh: Callable[[], Callable[[], Any]], before: Callable[[], None] = lambda: None
 ) -> list[float]:
     times: list[float] = []
     while len(times) < _FEWEST_CALLS or (len(times) < _MOST_CALLS and sum(times) < _SECONDS):
-        given = copies(args)
+        call = fresh()
         before()
         start = time.perf_counter()
-        run(*given)
+        call()
         times.append(time.perf_counter() - start)
     return times
 
