@@ -18,10 +18,12 @@ class Iree(Target):
     dynamic = False  # Like many accelerators, it compiles for each set of sizes.
 
     def takes(self, node: Node) -> bool:
-        """IREE's Python bindings pass no bfloat16 arrays, and it links no maths for float64."""
+        """IREE's bindings pass no bfloat16 arrays. It links no maths for float64, and writes some
+        strided slices wrongly. Rushlight writes what is refused in other primitives, if it can."""
         dtypes = {x.dtype for x in node.operands + node.results}
         lacking = DType.bf16 in dtypes or (DType.f64 in dtypes and name_of(node.op) in MATHS)
-        return super().takes(node) and not lacking
+        strided = name_of(node.op) == "update_slice" and set(node.op.steps) - {1}
+        return super().takes(node) and not lacking and not strided
 
     def compile(self, graph: Graph) -> Callable[..., list[np.ndarray]]:
         text = to_mlir(graph, "linalg")

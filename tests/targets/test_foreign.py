@@ -1,22 +1,27 @@
 """Other packages' targets: the example on IREE, and small ones that stress the contract."""
 
+import contextlib
 import copy
+import random
 import sys
 from importlib import metadata
 
 import pytest
 import torch
 import torch.nn.functional as F
+from graphs import RandomGraph
 from harness import assert_same, check
 from torch import nn
 
 import rushlight
 import rushlight.lazy
+from rushlight.dump import Dump
 from rushlight.extend import PRIMITIVES, Target
 from rushlight.ir.interpreter import interpret
 from rushlight.ir.readings import readings
 from rushlight.ir.sizes import evaluate
 from rushlight.ir.text import name_of
+from rushlight.pipeline import compile_graph
 from rushlight.targets import foreign
 
 CALLS = [(torch.randn(2, rows, 8),) for rows in (5, 12)]
@@ -98,6 +103,11 @@ def test_writes_branches_and_errors_are_dealt_with_for_a_target(name):
         run(torch.ones(4), torch.tensor([4, 0]))
 
 
+def test_a_target_is_not_asked_for_mere_views():
+    check(lambda x: x.transpose(0, 2)[1:], *CALLS, target="small")
+    assert not graphs
+
+
 def test_random_ops_differ_from_call_to_call_without_compiling_again():
     run = rushlight.export(torch.rand_like, (torch.ones(50),)).compile("small")
     assert not torch.equal(run(torch.ones(50)), run(torch.ones(50))) and len(graphs) == 1
@@ -149,3 +159,32 @@ def test_the_example_runs_op_by_op(lazily_on_iree, monkeypatch):
         result = (CALLS[0][0].to("lazy") * 3).tanh().sum(1).cpu()
     assert_same(result, (CALLS[0][0] * 3).tanh().sum(1))
     assert len(compiled) == 3
+
+
+@pytest.mark.parametrize("lacking", [1, 3, 8])
+def test_whatever_a_target_lacks_is_expanded_rightly_or_refused(lacking, monkeypatch):
+    compiled = 0
+    for seed in range(60):
+        sample = RandomGraph(seed)
+        names = sorted({name_of(node.op) for node in sample.graph.nodes} & PRIMITIVES)
+        numbers = random.Random(seed)
+        lost = {numbers.choice(names or ["add"]), *numbers.sample(sorted(PRIMITIVES), lacking - 1)}
+        monkeypatch.setattr(Small, "primitives", PRIMITIVES - lost)
+        with contextlib.suppress(rushlight.UnsupportedError):
+            sample.check(2, lambda graph, layout: compile_graph(graph, layout, "small", Dump()))
+            compiled += 1
+    assert compiled > 3
+
+
+def test_a_sum_in_other_primitives_may_be_of_nothing(monkeypatch):
+    monkeypatch.setattr(Small, "primitives", PRIMITIVES - {"reduce"})
+    shapes = [{1: torch.export.Dim("n", min=0)}]
+    run = rushlight.export(lambda x: x.sum(1), CALLS[0], dynamic_shapes=shapes).compile("small")
+    for x in torch.randn(2, 0, 8), torch.randn(2, 3, 8):
+        assert_same(run(x), x.sum(1))
+
+
+def test_a_power_that_a_target_lacks_is_refused(monkeypatch):
+    monkeypatch.setattr(Small, "primitives", PRIMITIVES - {"pow"})
+    with pytest.raises(rushlight.UnsupportedError, match="it needs pow"):
+        rushlight.export(lambda x: x**x, CALLS[0]).compile("small")

@@ -34,6 +34,8 @@ def expansion(node: Node, loops: bool) -> Replacement:
     """`loops` says whether it may hold a `While`."""
     operands = node.operands
     match node.op:
+        case arithmetic.PositivePower():
+            return None
         case Map(function):
             return arithmetic.simpler(function, *operands)
         case Softmax(axis):

@@ -126,6 +126,8 @@ class _Function:
         return graph
 
     def _compiled(self, *values: int) -> Callable[..., Sequence[Array]]:
+        if not self._graph.outputs:  # Views of the inputs leave nothing to compute.
+            return lambda *_: ()
         fixed = bind(self._graph, dict(zip(self._fixed, values, strict=True)))
         return self._target.compile(self._legal(fixed))
 

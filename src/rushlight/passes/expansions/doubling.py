@@ -59,6 +59,9 @@ def reduce(x: Value, combiner: p.Combiner, axes: Sequence[int]) -> Value:
         return ops.convert(ops.reduce(ops.convert(x, wide), combiner, axes), x.dtype)
     shape = p.without(x.shape, axes)
     for axis in axes:
+        if not sizes.known_le(1, x.shape[axis]):
+            first = [1, *[0] * (x.rank - axis - 1)]
+            x = ops.pad(x, first, [0] * len(first), p.identity(combiner, x.dtype))
         x = ops.slice_axis(apply(p.Scan(combiner, axis), x), axis, x.shape[axis] - 1, 1)
     return ops.reshape(x, shape)
 
