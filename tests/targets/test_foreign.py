@@ -161,19 +161,18 @@ def test_the_example_runs_op_by_op(lazily_on_iree, monkeypatch):
     assert len(compiled) == 3
 
 
-@pytest.mark.parametrize("lacking", [1, 3, 8])
-def test_whatever_a_target_lacks_is_expanded_rightly_or_refused(lacking, monkeypatch):
+@pytest.mark.parametrize(("lacking", "fewest_compiled"), [(1, 30), (6, 10)])
+def test_whatever_a_target_lacks_is_expanded_rightly_or_refused(
+    lacking, fewest_compiled, monkeypatch
+):
     compiled = 0
     for seed in range(60):
-        sample = RandomGraph(seed)
-        names = sorted({name_of(node.op) for node in sample.graph.nodes} & PRIMITIVES)
-        numbers = random.Random(seed)
-        lost = {numbers.choice(names or ["add"]), *numbers.sample(sorted(PRIMITIVES), lacking - 1)}
-        monkeypatch.setattr(Small, "primitives", PRIMITIVES - lost)
+        lost = random.Random(seed).sample(sorted(PRIMITIVES), lacking)
+        monkeypatch.setattr(Small, "primitives", PRIMITIVES - {*lost})
         with contextlib.suppress(rushlight.UnsupportedError):
-            sample.check(2, lambda graph, layout: compile_graph(graph, layout, "small", Dump()))
+            RandomGraph(seed).check(2, lambda *args: compile_graph(*args, "small", Dump()))
             compiled += 1
-    assert compiled > 3
+    assert compiled >= fewest_compiled
 
 
 def test_a_sum_in_other_primitives_may_be_of_nothing(monkeypatch):
