@@ -61,6 +61,7 @@ ARCHITECTURES = {
     "bloom": (TEXT, text),
     "qwen3": (DECODER, text),
     "gemma2": (DECODER | {"sliding_window": 4}, text),
+    "mixtral": (DECODER | {"num_local_experts": 4}, text),
     "t5": (
         {
             "d_model": 32,

@@ -20,7 +20,7 @@ from rushlight.frontend.decompositions import decompose, decomposition_for
 from rushlight.frontend.extern import extern_call, must_run
 from rushlight.frontend.recorder import Recorder
 from rushlight.frontend.reproducer import script_for
-from rushlight.frontend.rules import RULES
+from rushlight.frontend.rules import rule_for
 from rushlight.frontend.rules.complex import complex_rule, involves_complex
 from rushlight.frontend.rules.registry import Context
 from rushlight.frontend.symbols import Scalar
@@ -242,7 +242,7 @@ class _Importer:
     def _by_rule(
         self, call: Call, args: Sequence[Any], seed: Tensor | None
     ) -> Sequence[Value | None] | None:
-        rule = complex_rule if involves_complex(call) else RULES.get(call.op)
+        rule = complex_rule if involves_complex(call) else rule_for(call.op)
         if rule is None:
             return None
         first_effect = len(self.effects)

@@ -34,6 +34,8 @@ class Renaming:
         self._scalars: dict[Any, Any] = {}
         self._sizes: dict[Any, Any] = {}
         for ours, theirs in _pairs(result, example):
+            if theirs is None:  # Export notes nothing of a number that it took for a constant.
+                continue
             if isinstance(ours, compat.NUMBERS) and compat.expression(ours).free_symbols & fresh:
                 size = known.converted(ours)
                 if isinstance(size, Scalar):

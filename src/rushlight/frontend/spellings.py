@@ -126,6 +126,13 @@ def _from_the_front(op: OpOverload, position: int) -> Callable[..., Any]:
     return call
 
 
+def _histc(x: torch.Tensor, *settings: Any) -> Any:
+    """Libraries pass it integers on every device but the CPU."""
+    if x.is_floating_point():
+        return NotImplemented
+    return aten.histc.default(x.double(), *settings).to(x.dtype)
+
+
 def _label_margins(x: torch.Tensor, labels: torch.Tensor, reduction: int) -> Any:
     """Of one row, eager's loss has rank 0 even with no reduction, and the fake one has rank 1."""
     if x.dim() > 1 or reduction != 0:
@@ -156,6 +163,7 @@ _SPELLINGS: dict[OpOverload, Callable[..., Any]] = {
     aten.index.Tensor: _masked,
     aten.index_put.default: _put_masked,
     aten.masked_select.default: _selected,
+    aten.histc.default: _histc,
     aten.resize.default: _resized,
     aten.multilabel_margin_loss_forward.default: _label_margins,
     aten.unique_consecutive.default: _from_the_front(aten.unique_consecutive.default, 3),

@@ -9,7 +9,8 @@ from rushlight.ir import sizes
 from rushlight.ir.graph import Value
 from rushlight.ir.sizes import Axis, Shape, Size
 from rushlight.loops.builder import NestBuilder, converted, run_stride
-from rushlight.loops.expressions import Apply, Expression, Load, unconverted
+from rushlight.loops.dependences import symbols_of
+from rushlight.loops.expressions import Apply, Expression, Load, unconverted, within_lookups
 from rushlight.loops.nests import (
     Axes,
     Contraction,
@@ -66,6 +67,16 @@ class _Side(NamedTuple):
         return run_stride(element, run) if isinstance(element, Load) and run else None
 
 
+def _is_picked_weight(side: _Side, inner: Axes) -> bool:
+    """Whether it is one of several large matrices that lie along the sum, as an expert's is."""
+    positions, element = within_lookups(side.element)
+    if not (positions and isinstance(element, Load) and isinstance(side.own, Axis)):
+        return False
+    batched = all(symbols_of(x).isdisjoint((side.own, *inner)) for _, x in positions)
+    strided = run_stride(element, inner) == 1 and run_stride(element, [side.own]) is not None
+    return batched and strided and side.length * sizes.hint(count(inner)) >= _LARGE
+
+
 def _streamed_columns(left: _Side, right: _Side, inner: Axes) -> _Side | None:
     """The operand whose panels should stream past the other's rows, if either's should."""
     for side in (right, left):
@@ -112,7 +123,9 @@ def matmul(nests: NestBuilder, result: Value) -> None:
     )
     tiled = bool(inner) and dtype.is_float
     arranges = nests.appetite.arranges
-    columns = _streamed_columns(left, right, inner) if tiled and arranges else None
+    picked = [x for x in (left, right) if tiled and arranges and _is_picked_weight(x, inner)]
+    streams = tiled and arranges and not (picked and isinstance(m, Axis) and isinstance(n, Axis))
+    columns = _streamed_columns(left, right, inner) if streams else None
     if not (columns or (tiled and isinstance(m, Axis) and isinstance(n, Axis))):
         return sum_of_products(nests, write, axes, inner, right.element, left.element)
 
@@ -120,6 +133,7 @@ def matmul(nests: NestBuilder, result: Value) -> None:
         """The operand that is not packed must be contiguous along the sum. Best is a large one
         that is; failing that, a small one, since it is copied."""
         contiguous = side.step(*inner) == 1 and isinstance(side.element, Load)
+        contiguous |= any(side is x for x in picked)
         return contiguous, side.length * (1 if contiguous else -1)
 
     rows_stay, columns = (
@@ -132,7 +146,7 @@ def matmul(nests: NestBuilder, result: Value) -> None:
         axes = (*axes, row := Axis("row", 1))
     elif arranges and not merit(rows)[0]:
         factor = nests.copy(rows.value, innermost=rows.at.index(k)).at(rows.at)
-    elif arranges and not rows_stay:
+    elif arranges and not rows_stay and isinstance(factor, Load):
         factor = nests.strided(rows.value, rows.at, (row,), inner)
     assert isinstance(columns.own, Axis)
     nests.steps.append(

@@ -144,6 +144,15 @@ def unconverted(node: Expression) -> Expression:
     return node.arguments[0] if isinstance(node, Apply) and node.function == "convert" else node
 
 
+def within_lookups(node: Expression) -> tuple[list[tuple[Axis, Expression]], Expression]:
+    """The positions that are looked up, outermost first, and what is read at them."""
+    positions = []
+    while isinstance(node, Lookup):
+        positions.append((node.axis, node.position))
+        node = node.body
+    return positions, node
+
+
 def undecided(margins: Iterable[Size]) -> Shape | None:
     """The margins that may be negative; None if one of them is sure to be."""
     open_margins = tuple(dict.fromkeys(m for m in margins if not sizes.known_le(0, m)))

@@ -68,6 +68,8 @@ def _repeats(node: Node, position: int) -> bool:
             return position == 0
         case SoftmaxMatmul():
             return position == 1
+        case p.Matmul() if isinstance(operand.op, p.Gather):  # Whole matrices are read in place.
+            return operand.rank - operand.operands[1].rank < 2
         case p.Matmul() | p.Convolution():
             return not isinstance(operand.op, Convert)
     return isinstance(node.op, p.ReduceWindow | Attention | Extern)

@@ -132,7 +132,8 @@ class Contraction(Nest):
     right: Expression
     rows_stay: bool
     """Which operand stays in cache while the other streams past. If the rows stay, there is one
-    axis of columns. If not, `left` is in memory, with fixed strides along `row` and `inner`."""
+    axis of columns. If not, `left` is in memory, with fixed strides along `row` and `inner`;
+    where it starts may be looked up for each point of the batch."""
 
     @property
     def expressions(self) -> tuple[Expression, ...]:

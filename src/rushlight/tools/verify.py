@@ -22,7 +22,7 @@ from rushlight.frontend.export.program import Program, export
 from rushlight.frontend.export.sources import exported
 from rushlight.frontend.lazy.alone import Alone
 from rushlight.frontend.options import Options
-from rushlight.frontend.rules import RULES
+from rushlight.frontend.rules import rule_for
 from rushlight.frontend.tensors import copies
 from rushlight.frontend.trace import in_schema_order, leaves, written_positions
 from rushlight.ir.graph import Source
@@ -123,7 +123,7 @@ def _effects(op: compat.OpOverload, args: Any, kwargs: Any, results: Any) -> lis
 
 def _is_compared(op: compat.OpOverload) -> bool:
     if op.namespace != "aten":
-        return op in RULES
+        return rule_for(op) is not None
     return not (op.is_view or op.overloadpacket.__name__ in _UNINITIALISED.split())
 
 

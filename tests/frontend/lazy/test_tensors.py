@@ -245,3 +245,8 @@ def test_what_cannot_be_moved_is_refused_by_name():
     with pytest.raises(UnsupportedError, match="load onto the CPU"):
         torch.load(io.BytesIO(file.getvalue()), map_location="lazy")
     assert torch.jit.trace(nn.Linear(2, 2), torch.ones(2)).double().weight.dtype is torch.float64
+
+
+def test_a_histogram_of_integers_as_on_an_accelerator():
+    counts = torch.histc(torch.tensor([0, 1, 1]).int().to("lazy"), bins=4, min=0, max=3)
+    assert counts.dtype is torch.int32 and counts.tolist() == [1, 2, 0, 0]

@@ -80,3 +80,26 @@ def test_slices_whose_bounds_depend_on_data():
         (torch.randn(n, 7), torch.tensor(bounds)) for n, bounds in [(5, [1, 3]), (9, [-4, 99])]
     ]
     check(function, *calls)
+
+
+def test_indices_of_triangles():
+    def function(x):
+        return torch.tril_indices(*x.shape, -1), torch.triu_indices(*x.shape, 1, dtype=torch.int32)
+
+    check(function, (torch.ones(5, 4),), (torch.ones(3, 7),), compilations=2)  # PyTorch fixes them.
+
+
+def test_a_tensor_as_a_size():
+    def function(x, n):
+        torch._check_tensor_all(x > -100)
+        return x.view(torch.div(x.size(0), 4, rounding_mode="trunc"), 4) * 2
+
+    def padded(x, n):
+        return torch.nn.functional.pad(x, (2, n)) * 2
+
+    calls = [(torch.randn(8), torch.tensor(n)) for n in (1, 5)]
+    check(padded, *calls, dynamic=False)
+    run = rushlight.export(function, calls[0]).compile()
+    torch.testing.assert_close(run(*calls[1]), function(*calls[1]))
+    with pytest.raises(RuntimeError):
+        run(calls[0][0] - 200, calls[0][1])

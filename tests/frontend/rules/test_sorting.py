@@ -36,3 +36,24 @@ def test_order_statistics():
 
 def test_sorts_in_each_dialect(dialect):
     check_export(ordered, with_ties((3, 7)), with_ties((6, 11)), dialect=dialect)
+
+
+@pytest.mark.parametrize("k", [1, 65, 300])
+def test_the_first_few_of_a_long_row_whatever_its_order(k):
+    def rows(n):
+        rising = torch.arange(n).float()
+        return (torch.stack([rising, -rising, torch.randn(n), rising % 3]),)
+
+    check(lambda x: (x.topk(k).values, x.sort(stable=True)), rows(5000), rows(300), rows(609))
+
+
+def test_isin_with_many_on_both_sides():
+    def call(count, among):
+        x, y = (torch.randint(-400, 400, (n,)).float() for n in (count, among))
+        x[:3], y[:2] = torch.tensor([math.nan, math.inf, 900]), math.nan
+        return x, y
+
+    def function(x, y):
+        return torch.isin(x, y), torch.isin(x[3:].long(), y[2:].long(), invert=True)
+
+    check(function, call(500, 300), call(6, 5), call(40, 999))

@@ -133,7 +133,10 @@ def decomposition(op: OpOverload) -> Callable[..., Any] | None:
 
 
 def fake_mode(shape_env: Any) -> FakeTensorMode:
-    return FakeTensorMode(shape_env=shape_env, allow_non_fake_inputs=True)
+    """A tensor passed as a size may be read, whatever Dynamo's settings say of `.item()`."""
+    mode = FakeTensorMode(shape_env=shape_env, allow_non_fake_inputs=True)
+    mode.allow_scalar_outputs = True
+    return mode
 
 
 @contextlib.contextmanager

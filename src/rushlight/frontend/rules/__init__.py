@@ -11,6 +11,7 @@ from rushlight.frontend.rules import (  # noqa: F401
     elementary,
     factories,
     gamma,
+    grouped,
     histograms,
     indexing,
     losses,
@@ -29,6 +30,6 @@ from rushlight.frontend.rules import (  # noqa: F401
     sorting,
     special,
 )
-from rushlight.frontend.rules.registry import RULES
+from rushlight.frontend.rules.registry import RULES, rule_for
 
-__all__ = ["RULES"]
+__all__ = ["RULES", "rule_for"]

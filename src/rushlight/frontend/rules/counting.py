@@ -1,6 +1,6 @@
 """Ops whose results have sizes that depend on data, and reading a number out of a tensor."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from rushlight.frontend.rules.registry import Checker, Definer, aten, rule
@@ -52,6 +52,22 @@ def _as_rows(columns: Sequence[Value], out: TensorType) -> Value:
 @rule(aten.nonzero)
 def nonzero(x: Value, *, out: TensorType, define: Definer) -> Value:
     return _as_rows(coordinates(set_positions(x, out.shape[0], define), x.shape), out)
+
+
+def _triangle(rows: Size, columns: Size, mask: Callable[[Value], Value], out: TensorType) -> Value:
+    diagonals = ops.sub(ops.iota((rows, columns), 1), ops.iota((rows, columns), 0))
+    places = coordinates(set_positions(mask(diagonals), out.shape[1], None), (rows, columns))
+    return ops.convert(ops.concat([ops.unsqueeze(x, 0) for x in places], 0), out.dtype)
+
+
+@rule(aten.tril_indices.default)
+def tril_indices(rows: Size, columns: Size, offset: Size, *_: Any, out: TensorType) -> Value:
+    return _triangle(rows, columns, lambda x: ops.le(x, offset), out)
+
+
+@rule(aten.triu_indices.default)
+def triu_indices(rows: Size, columns: Size, offset: Size, *_: Any, out: TensorType) -> Value:
+    return _triangle(rows, columns, lambda x: ops.ge(x, offset), out)
 
 
 @rule(aten.nonzero_static)

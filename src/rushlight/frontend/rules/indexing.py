@@ -1,13 +1,14 @@
 """Ops that read or write at positions that tensors give, and those that search for positions."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from rushlight.frontend.rules.pointwise import floor_quotient, mul
 from rushlight.frontend.rules.registry import Checker, Definer, aten, rule
 from rushlight.frontend.rules.windows import take
-from rushlight.ir import ops
-from rushlight.ir.composites import SearchSorted
+from rushlight.ir import ops, sizes
+from rushlight.ir.composites import SearchSorted, Sort
 from rushlight.ir.graph import Value, apply
 from rushlight.ir.ops import Operand
 from rushlight.ir.primitives import Combiner, Scan, identity
@@ -292,12 +293,22 @@ def repeat_positions(
     return ops.convert(apply(SearchSorted(right=True), ends, ops.iota([total])), repeats.dtype)
 
 
+_MOST_COMPARED = 256
+"""With more on both sides, it pays to sort one and search it."""
+
+
 @rule(aten.isin)
 def isin(x: Operand, among: Operand, _unique: bool, invert: bool, *, promoted: DType) -> Value:
     x, among = ops.as_value(x, promoted), ops.as_value(among, promoted)
-    found = ops.reduce(
-        ops.eq(ops.unsqueeze(x, -1), ops.reshape(among, [among.type.count])), "or", [-1]
-    )
+    among = ops.reshape(among, [count := among.type.count])
+    if min(sizes.hint(count), sizes.hint(x.type.count)) <= _MOST_COMPARED:
+        found = ops.reduce(ops.eq(ops.unsqueeze(x, -1), among), "or", [-1])
+    else:
+        among = ops.gather(among, [0], [apply(Sort(count, descending=False), among)])
+        # NaNs come last, but a search would not know that.
+        bounds = ops.select(ops.eq(among, among), among, math.inf) if promoted.is_float else among
+        places = apply(SearchSorted(right=False), bounds, x)
+        found = ops.and_(ops.lt(places, count), ops.eq(ops.gather(among, [0], [places]), x))
     return ops.not_(found) if invert else found
 
 

@@ -55,6 +55,8 @@ def _truth(op: OpOverloadPacket, combiner: Combiner) -> None:
 
 _truth(aten.any, "or")
 _truth(aten.all, "and")
+rule(aten._is_any_true)(lambda x: ops.reduce(x, "or", range(x.rank)))
+rule(aten._is_all_true)(lambda x: ops.reduce(x, "and", range(x.rank)))
 
 
 @rule(aten.mean.dim)

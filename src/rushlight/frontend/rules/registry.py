@@ -92,7 +92,14 @@ class Context:
         self.effects.append(make_node(Check(error, message + where), condition))
 
 
-RULES: dict[OpOverload, Callable[[Context, Sequence[Any]], Any]] = {}
+Rule: TypeAlias = Callable[[Context, Sequence[Any]], Any]
+RULES: dict[OpOverload, Rule] = {}
+_BY_NAME: dict[str, Rule] = {}
+"""For other libraries' ops, which may not be defined yet."""
+
+
+def rule_for(op: OpOverload) -> Rule | None:
+    return RULES.get(op) or _BY_NAME.get(op.name())
 
 
 def _overloads(op: OpOverload | OpOverloadPacket) -> list[OpOverload]:
@@ -102,7 +109,7 @@ def _overloads(op: OpOverload | OpOverloadPacket) -> list[OpOverload]:
     return [o for o in overloads if not written_positions(o) and not compat.is_composite(o)]
 
 
-def rule(*ops: OpOverload | OpOverloadPacket) -> Callable[[F], F]:
+def rule(*ops: OpOverload | OpOverloadPacket | str) -> Callable[[F], F]:
     """Register a function as the rule for some ops. `aten.add` stands for its pure overloads.
 
     The function takes the schema's arguments by position, with values for tensors and sizes for
@@ -116,7 +123,10 @@ def rule(*ops: OpOverload | OpOverloadPacket) -> Callable[[F], F]:
             return function(*args, **{name: getattr(context, name) for name in wanted})
 
         for op in ops:
-            RULES.update(dict.fromkeys(_overloads(op), invoke))
+            if isinstance(op, str):
+                _BY_NAME[op] = invoke
+            else:
+                RULES.update(dict.fromkeys(_overloads(op), invoke))
         return function
 
     return register

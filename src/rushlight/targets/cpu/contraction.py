@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from rushlight.ir import sizes
 from rushlight.ir.sizes import Size
 from rushlight.loops.builder import run_stride
-from rushlight.loops.expressions import Expression, Load, Substitution, unconverted
+from rushlight.loops.expressions import Expression, Load, Substitution, unconverted, within_lookups
 from rushlight.loops.nests import Axes, Contraction, Elementwise, Kernel, Tiling, count, extents
 from rushlight.loops.tile import as_one
 from rushlight.targets.cpu.evaluator import Evaluator, Point
@@ -122,7 +122,7 @@ def contraction_kernel(
         _ROW_GROUP if slices == 1 else sizes.minimum(nest.row.extent, _MOST_ROWS) + 2 * _ROW_UNIT
     )
     sums = evaluate.scratch(dtype, kept_rows * stride)
-    strided = unconverted(nest.left)
+    lookups, strided = within_lookups(unconverted(nest.left))
     assert isinstance(strided, Load)
     row_stride, depth_stride = (run_stride(strided, run) for run in ((nest.row,), nest.inner))
     assert row_stride is not None and depth_stride is not None
@@ -131,6 +131,9 @@ def contraction_kernel(
     grid = (*extents(plan.batch), plan.column_blocks, plan.row_blocks)
     for *image, column_block, row_block in tasks.over(grid, work):
         point = Point(dict(zip(plan.batch, image, strict=True)))
+        matrix = point
+        for lookup in lookups:
+            matrix = evaluate.looked_up(matrix, [lookup])
         rows = Span.whole(nest.row).share(indices, row_block, plan.row_blocks, _ROW_UNIT)
         first, *rest = map(Span.whole, plan.columns)
         columns = [first.share(indices, column_block, plan.column_blocks, plan.column_unit), *rest]
@@ -140,7 +143,7 @@ def contraction_kernel(
             for group in rows.in_blocks(indices, _ROW_GROUP):
                 top = group.start if slices == 1 else rows.start
                 cell = sums.at([(nest.row - top) * stride + place_within(columns)])
-                corner = point.moved(
+                corner = matrix.moved(
                     {span.axis: span.start for span in (group, part, *taps, *columns)}
                 )
                 left = Matrix(

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-from rushlight.ir import sizes
-from rushlight.ir.sizes import Size
 from rushlight.ir.types import DType
 from rushlight.loops.nests import Sorting, count, extents
 from rushlight.targets.cpu.evaluator import Evaluator, Point
-from rushlight.targets.cpu.llvm import I1, I64, PTR, Register
+from rushlight.targets.cpu.llvm import I1, I64, PTR, Builder, Register
 from rushlight.targets.cpu.sweep import Span, vectors
 from rushlight.targets.cpu.tasks import Tasks
 
-_MOST_INSERTED = 64
-"""Up to this many winners are kept in order as the row goes by; most keys then cost one test."""
 _WORK_PER_KEY = 64
 
 
@@ -26,49 +22,62 @@ def sorting_kernel(evaluate: Evaluator, nest: Sorting, tasks: Tasks) -> None:
         point = Point(dict(zip(nest.axes, row, strict=True)))
         for at in vectors(indices, point, Span.whole(along), evaluate.machine.lanes()):
             evaluate.store(lists[0].at([along]), evaluate(nest.value, at), at)
-            evaluate.store(lists[0].at([room + along]), indices.value(at.at(along)), at)
-        few = sizes.known_le(nest.kept, _MOST_INSERTED)
-        result = (_insert if few else _merge)(evaluate, first, second, along.extent, nest.kept)
+        for _ in indices.when_positive(nest.kept):
+            _select(b, first, second, *map(indices.value, (along.extent, nest.kept)))
         for k in indices.loop(nest.kept):
-            position = b.load(I64, b.offset(result, I64, indices.value(room + k)))
+            position = b.load(I64, b.offset(first, I64, indices.value(room + k)))
             evaluate.store(nest.write, position, point.moved({along: k}))
 
 
-def _insert(
-    evaluate: Evaluator, keys: Register, best: Register, size: Size, kept: Size
-) -> Register:
-    b, length, wanted = evaluate.builder, *map(evaluate.indices.value, (size, kept))
+def _bits(b: Builder, x: Register) -> Register:
+    return 64 - b.pure(I64, b.invocation("llvm.ctlz.i64", I64, x, b.constant(I1, 0)), x)
 
-    def cell(k: Register, half: int = 0) -> Register:
-        return b.offset(best, I64, k + (length + 1) * half)
 
-    for _ in evaluate.indices.when_positive(kept):
-        for i in b.loop(0, length):
-            key = b.load(I64, b.offset(keys, I64, i))
-            last = b.intrinsic("smin", i, wanted - 1)
-            with b.when((i < wanted) | (key < b.load(I64, cell(last)))):
-                place = b.variable(I64, last)
-                for step in b.loop(0, last):
-                    k = last - step
-                    moves = key < b.load(I64, cell(k - 1))
-                    for half in (0, 1):
-                        old, earlier = (b.load(I64, cell(at, half)) for at in (k, k - 1))
-                        b.store(b.select(moves, earlier, old), cell(k, half))
-                    place.set(b.select(moves, k - 1, place.get()))
-                b.store(key, cell(place.get()))
-                b.store(i, cell(place.get(), 1))
-    return best
+def _select(
+    b: Builder, keys: Register, spare: Register, length: Register, wanted: Register
+) -> None:
+    """Moves the least keys to the front, in order.
+
+    The row is taken in stretches that double. Of each, only the keys that beat the last of the best
+    so far are sorted in with them. So where few are wanted, most keys cost one test.
+    """
+    room, shortest = length + 1, wanted * 2 + 8
+
+    def cell(base: Register, k: Register) -> Register:
+        return b.offset(base, I64, k)
+
+    seen, held = b.variable(I64, 0), b.variable(I64, 0)
+    stretches = b.intrinsic("smax", _bits(b, length) - _bits(b, shortest) + 2, 1)
+    for turn in b.loop(0, stretches):
+        start, end = seen.get(), b.intrinsic("smin", shortest << turn, length)
+        with b.when(start < end):
+            last = b.load(I64, cell(keys, wanted - 1))
+            for i in b.loop(start, end):
+                key, k = b.load(I64, cell(keys, i)), held.get()
+                with b.when((start < 1) | (key < last)):
+                    b.store(key, cell(keys, k))
+                    b.store(i, cell(keys, k + room))
+                    held.set(k + 1)
+            best = _merge(b, keys, spare, held.get(), wanted, room)
+            for k in b.loop(0, wanted):
+                for at in (k, k + room):
+                    b.store(b.load(I64, cell(best, at)), cell(keys, at))
+            seen.set(end)
+            held.set(wanted)
 
 
 def _merge(
-    evaluate: Evaluator, first: Register, second: Register, size: Size, kept: Size
+    b: Builder,
+    first: Register,
+    second: Register,
+    length: Register,
+    wanted: Register,
+    room: Register,
 ) -> Register:
-    """Bottom up, and without branches. Of each run, only what may be among the kept is merged."""
-    b, length, wanted = evaluate.builder, *map(evaluate.indices.value, (size, kept))
+    """Bottom up, and without branches. Of each run, only what may be among the wanted is merged."""
     source, target = b.variable(PTR, first), b.variable(PTR, second)
-    last = b.intrinsic("smax", length - 1, 0)
-    zeros = b.pure(I64, b.invocation("llvm.ctlz.i64", I64, last, b.constant(I1, 0)), last)
-    for level in b.loop(0, 64 - zeros):
+    last = length - 1
+    for level in b.loop(0, _bits(b, last)):
         old, new, width = source.get(), target.get(), b.constant(I64, 1) << level
         for pair in b.loop(0, (last >> (level + 1)) + 1):
             start = pair * width * 2
@@ -81,9 +90,9 @@ def _merge(
                 i, j = left.get(), right.get()
                 ours, theirs = (b.load(I64, b.offset(old, I64, at)) for at in (i, j))
                 from_right = (i >= left_end) | ((j < right_end) & (theirs < ours))
-                position = b.load(I64, b.offset(old, I64, b.select(from_right, j, i) + length + 1))
+                position = b.load(I64, b.offset(old, I64, b.select(from_right, j, i) + room))
                 b.store(b.select(from_right, theirs, ours), b.offset(new, I64, k))
-                b.store(position, b.offset(new, I64, k + length + 1))
+                b.store(position, b.offset(new, I64, k + room))
                 right.set(j + from_right.cast("zext", I64))
                 left.set(i + (~from_right).cast("zext", I64))
         source.set(new)
