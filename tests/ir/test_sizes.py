@@ -9,6 +9,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+from rushlight.garbage import compiling
 from rushlight.ir import sizes
 from rushlight.ir.shapes import dense_strides, flatten, unflatten
 from rushlight.ir.sizes import Axis, Symbol
@@ -116,3 +117,12 @@ def test_interning_keeps_nothing_alive():
     gone = weakref.ref(Symbol("temporary"))
     gc.collect()
     assert gone() is None
+
+
+def test_nothing_is_remembered_past_a_compilation():
+    with compiling():
+        size = weakref.ref((Symbol("dropped") * 6 + 1) // 4)
+        gc.collect()
+        assert size() is not None
+    gc.collect()
+    assert size() is None

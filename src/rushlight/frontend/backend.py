@@ -27,7 +27,7 @@ from rushlight.frontend.rules import RULES
 from rushlight.frontend.symbols import Symbols
 from rushlight.frontend.tensors import profiled
 from rushlight.frontend.trace import NeedsAotError, Unsupported, leaves
-from rushlight.garbage import uncollected
+from rushlight.garbage import compiling
 from rushlight.ir.graph import sizes_within
 
 _TANGENTS = "forward-mode differentiation"
@@ -181,7 +181,7 @@ class _Compilation:
             self._device,
         )
 
-    @uncollected()
+    @compiling()
     def finish(self) -> Callable[..., Any]:
         capture = self._captured(())
         caller = self._compiled(capture, ())

@@ -1,8 +1,8 @@
 """Strides, and positions within a shape, in the size algebra."""
 
-import functools
 from collections.abc import Sequence
 
+from rushlight.garbage import memoised
 from rushlight.ir.sizes import Shape, Size, recombine, total
 
 
@@ -35,7 +35,7 @@ def flatten(index: Sequence[Size], strides: Sequence[Size]) -> Size:
     return _flatten(tuple(index), tuple(strides))
 
 
-@functools.lru_cache(maxsize=1 << 14)
+@memoised
 def _flatten(index: Shape, strides: Shape) -> Size:
     return recombine(total(i * step for i, step in zip(index, strides, strict=True)))
 

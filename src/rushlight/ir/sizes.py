@@ -10,8 +10,9 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import lru_cache
 from typing import Any, TypeAlias, TypeVar
+
+from rushlight.garbage import memoised
 
 Monomial: TypeAlias = "tuple[Atom, ...]"  # Sorted; a power repeats its atom.
 Terms: TypeAlias = "tuple[tuple[Monomial, int], ...]"
@@ -19,7 +20,6 @@ Bound: TypeAlias = "int | float"  # A float only when it is infinite.
 E = TypeVar("E", bound="Expr")
 
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
-_memoised = lru_cache(maxsize=1 << 14)
 
 
 class Expr:
@@ -275,7 +275,7 @@ def factor_out(size: Size, atom: Atom) -> tuple[Size, Size]:
     return _split(size, (atom,), 1)
 
 
-@_memoised
+@memoised
 def stride(size: Size, axis: Symbol) -> Size | None:
     """How much `size` grows with each step of `axis`; None if it is not linear in it."""
     slope, rest = factor_out(size, axis)
@@ -290,7 +290,7 @@ def substitute(size: Size, values: Mapping[Any, Size]) -> Size:
     return _substitute(size, relevant) if relevant else size
 
 
-@_memoised
+@memoised
 def _substitute(size: Expr, pairs: frozenset[tuple[Symbol, Size]]) -> Size:
     values = dict(pairs)
     if isinstance(size, Symbol):
@@ -364,12 +364,12 @@ def product(sizes: Iterable[Size]) -> Size:
     return result
 
 
-@_memoised
+@memoised
 def _add(left: Size, right: Size) -> Size:
     return total((left, right))
 
 
-@_memoised
+@memoised
 def _multiply(left: Size, right: Size) -> Size:
     return _collect(
         (tuple(sorted(a + b, key=lambda atom: (atom.text, id(atom)))), c * d)
@@ -441,7 +441,7 @@ def divide_exactly(size: Size, divisor: Size) -> Size | None:
     return quotient if rest == 0 else None
 
 
-@_memoised
+@memoised
 def _floor_divide(size: Size, divisor: Size) -> Size:
     if divisor == 0:
         raise ZeroDivisionError(f"{size} // 0")
@@ -470,7 +470,7 @@ def _floor_divide(size: Size, divisor: Size) -> Size:
     return quotient + FloorDiv(rest, divisor)
 
 
-@_memoised
+@memoised
 def _modulo(size: Size, divisor: Size) -> Size:
     if divisor == 0:
         raise ZeroDivisionError(f"{size} % 0")
@@ -490,7 +490,7 @@ def _modulo(size: Size, divisor: Size) -> Size:
     return Mod(rest, divisor)
 
 
-@_memoised
+@memoised
 def recombine(size: Size) -> Size:
     """Put `(x // d)*d + x % d` together again, wherever that leaves fewer divisions."""
     count = len(set(operations(size)))
@@ -544,7 +544,7 @@ def in_range(index: Size, extent: Size) -> bool:
     return known_le(0, index) and known_le(index + 1, extent)
 
 
-@_memoised
+@memoised
 def _known_natural(size: Size, fuel: int) -> bool:
     """Prove `size >= 0` by replacing its deepest atom with a bound that cannot raise the whole."""
     low, high = bounds(size)

@@ -20,7 +20,7 @@ from rushlight.frontend.export.snapshot import Snapshot
 from rushlight.frontend.options import list_of
 from rushlight.frontend.tensors import to_tensor
 from rushlight.frontend.trace import Unsupported
-from rushlight.garbage import uncollected
+from rushlight.garbage import compiling
 from rushlight.ir.sizes import Expr
 from rushlight.ir.types import DType
 from rushlight.targets.mlir.write import EMITTERS, write_mlir
@@ -38,7 +38,7 @@ def _refuse_doubles(snapshot: Snapshot) -> None:
         raise UnsupportedError(f"TOSA has no f64, which these ops give:{list_of(doubles)}")
 
 
-@uncollected()
+@compiling()
 def to_text(snapshot: Snapshot, dialect: str, with_weights: bool, entry: str = "main") -> str:
     if dialect not in (*EMITTERS, "torch"):
         raise InputError(

@@ -18,7 +18,7 @@ from rushlight.frontend.export.snapshot import Snapshot, take_snapshot
 from rushlight.frontend.export.sources import exported, is_exported
 from rushlight.frontend.options import Options
 from rushlight.frontend.spellings import is_never_whole
-from rushlight.garbage import uncollected
+from rushlight.garbage import compiling
 from rushlight.ir.graph import Graph, Layout
 from rushlight.ir.shapes import dense_strides
 from rushlight.passes.simplify import simplify
@@ -96,14 +96,14 @@ class Program:
         """Write a module whose weights are arguments, and them to a .safetensors beside it."""
         mlir.save(self._snapshot, path, dialect)
 
-    @uncollected()
+    @compiling()
     def save_object(self, path: str | os.PathLike[str], cpu: str | None = None) -> None:
         """Write an object file for this processor or a named one, and a C header beside it."""
         from rushlight.frontend.export import objects
 
         objects.save(self._snapshot, Path(path), cpu)
 
-    @uncollected()
+    @compiling()
     def compile(self, target: str = "cpu", fallback: str = "error") -> Executable:
         from rushlight import pipeline  # Writing MLIR needs none of it, and LLVM is slow to load.
 

@@ -30,7 +30,7 @@ from rushlight.frontend.symbols import Scalar, Symbols
 from rushlight.frontend.tensors import to_array
 from rushlight.frontend.torch_dialect import known_calls
 from rushlight.frontend.trace import Meta, Trace, Unsupported
-from rushlight.garbage import uncollected
+from rushlight.garbage import compiling
 from rushlight.ir.binding import bind
 from rushlight.ir.effects import SEED
 from rushlight.ir.graph import Graph, sizes_within
@@ -100,7 +100,7 @@ class Snapshot:
         )
 
 
-@uncollected()
+@compiling()
 def take_snapshot(exported: Exported, keep: Collection[compat.OpOverload]) -> Snapshot:
     program, dump = exported.program, Dump()
     if excess := beyond_limits(program.graph_module):

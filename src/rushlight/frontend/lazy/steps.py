@@ -23,7 +23,7 @@ from rushlight.frontend.lazy.tape import Recording
 from rushlight.frontend.options import list_of
 from rushlight.frontend.tensors import profiled
 from rushlight.frontend.trace import CannotTraceError
-from rushlight.garbage import uncollected
+from rushlight.garbage import compiling
 from rushlight.ir.sizes import evaluate
 
 T = TypeVar("T")
@@ -138,7 +138,7 @@ class Steps:
         return [theirs[:length] + numbers[length:] for theirs in self._families[nearest].history]
 
 
-@uncollected()
+@compiling()
 def _compiled(
     recording: Recording, tracer: Tracer, history: list[list[tuple[int, ...]]], target: str
 ) -> tuple[Step, list[int]]:
