@@ -1,6 +1,7 @@
 import gc
 import os
 from dataclasses import replace
+from functools import partial
 
 os.environ.setdefault("TRITON_INTERPRET", "1")  # Before PyTorch imports Triton.
 
@@ -36,14 +37,15 @@ def target(request):
 
 @pytest.fixture
 def loop_programs(monkeypatch):
-    """The loop programs that reach the CPU target during a test, oldest first."""
-    seen, generate = [], pipeline.generate
+    """The loop programs that reach the CPU or the Triton target during a test, oldest first."""
+    seen = []
 
-    def recording(program, machine):
+    def recording(generate, program, *machine):
         seen.append(program)
-        return generate(program, machine)
+        return generate(program, *machine)
 
-    monkeypatch.setattr(pipeline, "generate", recording)
+    for module in (pipeline, pipeline.triton):
+        monkeypatch.setattr(module, "generate", partial(recording, module.generate))
     return seen
 
 

@@ -121,12 +121,14 @@ def matmul(nests: NestBuilder, result: Value) -> None:
             result.operands, ((*batch, m, k), (*batch, k, n)), (m, n), strict=True
         )
     )
-    tiled = bool(inner) and dtype.is_float
-    arranges = nests.appetite.arranges
-    picked = [x for x in (left, right) if tiled and arranges and _is_picked_weight(x, inner)]
-    streams = tiled and arranges and not (picked and isinstance(m, Axis) and isinstance(n, Axis))
-    columns = _streamed_columns(left, right, inner) if streams else None
-    if not (columns or (tiled and isinstance(m, Axis) and isinstance(n, Axis))):
+    tiled, arranges = bool(inner) and dtype.is_float, nests.appetite.arranges
+    gives_a_matrix = isinstance(m, Axis) and isinstance(n, Axis)
+    picked, columns = [], None
+    if tiled and arranges:
+        picked = [x for x in (left, right) if _is_picked_weight(x, inner)]
+        if not (picked and gives_a_matrix):
+            columns = _streamed_columns(left, right, inner)
+    if not (columns or (tiled and gives_a_matrix)):
         return sum_of_products(nests, write, axes, inner, right.element, left.element)
 
     def merit(side: _Side) -> tuple[bool, int]:

@@ -248,5 +248,6 @@ def test_what_cannot_be_moved_is_refused_by_name():
 
 
 def test_a_histogram_of_integers_as_on_an_accelerator():
-    counts = torch.histc(torch.tensor([0, 1, 1]).int().to("lazy"), bins=4, min=0, max=3)
-    assert counts.dtype is torch.int32 and counts.tolist() == [1, 2, 0, 0]
+    for x in (torch.tensor([0, 1, 1]), torch.tensor([3, 0, 3, 2, 3])):
+        counts = torch.histc(x.int().to("lazy"), bins=4, min=0, max=3)
+        assert_same(counts.cpu(), x.bincount(minlength=4).int())

@@ -39,9 +39,11 @@ def test_weights_as_linear_layers_hold_them_are_not_copied(target, dtype, loop_p
         return x.repeat(1, 4), matrices.mT.repeat(1, 3, 4), ends
 
     check(function, *map(turned, RUNS[:2]), target=target)
+    assert loop_programs
     for program in loop_programs:
         (product,) = (step.anchor for step in program.steps if step.anchor)
-        assert within_lookups(unconverted(product.left))[1].buffer.name.startswith("in")
+        weights = product.left if target == "cpu" else product.right  # The CPU packs the right.
+        assert within_lookups(unconverted(weights))[1].buffer.name.startswith("in")
 
 
 def test_in_mlir(dialect):

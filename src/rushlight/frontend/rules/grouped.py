@@ -7,6 +7,7 @@ bound that does not, and the work is one batched product.
 from typing import Any
 
 from rushlight.frontend.rules.registry import aten, rule
+from rushlight.frontend.rules.windows import take
 from rushlight.ir import ops, sizes
 from rushlight.ir.composites import SearchSorted
 from rushlight.ir.graph import Value, apply
@@ -16,10 +17,6 @@ from rushlight.ir.types import DType, TensorType
 
 _HEIGHTS = (128, 96, 64, 48, 32, 16)
 """Taller blocks read each matrix less often, and hold more padding."""
-
-
-def _at(x: Value, index: Value) -> Value:
-    return ops.gather(x, [0], [index])
 
 
 class _Blocks:
@@ -40,17 +37,17 @@ class _Blocks:
 
     def of(self, x: Value) -> Value:
         """`[rows, columns]` as `[blocks, height, columns]`, with zeros where a run falls short."""
-        within = ops.sub(ops.iota(self.groups.shape), _at(self._firsts, self.groups))
-        tops = ops.add(_at(self._starts, self.groups), ops.mul(within, self._height))
+        within = ops.sub(ops.iota(self.groups.shape), take(self._firsts, 0, self.groups))
+        tops = ops.add(take(self._starts, 0, self.groups), ops.mul(within, self._height))
         rows = ops.add(ops.unsqueeze(tops, 1), ops.iota([self._height]))
-        inside = ops.lt(rows, ops.unsqueeze(_at(self._ends, self.groups), 1))
-        return ops.select(ops.unsqueeze(inside, 2), _at(x, rows), 0)
+        inside = ops.lt(rows, ops.unsqueeze(take(self._ends, 0, self.groups), 1))
+        return ops.select(ops.unsqueeze(inside, 2), take(x, 0, rows), 0)
 
     def rows_of(self, blocks: Value) -> Value:
         rows = ops.iota([self._count])
         groups = apply(SearchSorted(right=True), self._ends, rows)
-        within = ops.sub(rows, _at(self._starts, groups))
-        block = ops.add(_at(self._firsts, groups), ops.div(within, self._height))
+        within = ops.sub(rows, take(self._starts, 0, groups))
+        block = ops.add(take(self._firsts, 0, groups), ops.div(within, self._height))
         found = ops.gather(blocks, [0, 1], [block, ops.rem(within, self._height)])
         return ops.select(ops.unsqueeze(ops.lt(groups, self._ends.shape[0]), 1), found, 0)
 
@@ -58,7 +55,7 @@ class _Blocks:
 @rule("transformers::grouped_mm_fallback")
 def by_rows(x: Value, matrices: Value, ends: Value) -> Value:
     blocks = _Blocks(x.shape[0], ends)
-    products = ops.matmul(blocks.of(x), _at(matrices, blocks.groups))
+    products = ops.matmul(blocks.of(x), take(matrices, 0, blocks.groups))
     return blocks.rows_of(ops.convert(products, x.dtype))
 
 

@@ -304,11 +304,11 @@ def isin(x: Operand, among: Operand, _unique: bool, invert: bool, *, promoted: D
     if min(sizes.hint(count), sizes.hint(x.type.count)) <= _MOST_COMPARED:
         found = ops.reduce(ops.eq(ops.unsqueeze(x, -1), among), "or", [-1])
     else:
-        among = ops.gather(among, [0], [apply(Sort(count, descending=False), among)])
+        among = take(among, 0, apply(Sort(count, descending=False), among))
         # NaNs come last, but a search would not know that.
         bounds = ops.select(ops.eq(among, among), among, math.inf) if promoted.is_float else among
         places = apply(SearchSorted(right=False), bounds, x)
-        found = ops.and_(ops.lt(places, count), ops.eq(ops.gather(among, [0], [places]), x))
+        found = ops.and_(ops.lt(places, count), ops.eq(take(among, 0, places), x))
     return ops.not_(found) if invert else found
 
 
