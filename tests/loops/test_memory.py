@@ -1,8 +1,11 @@
 import torch
 from harness import check
 
+from rushlight.ir import sizes
 from rushlight.loops.dependences import Ordering, dependences
 from rushlight.loops.nests import Kernel, ScatteredWrite
+
+WIDE = [(9, 200), (30, 70)]
 
 
 def test_a_deep_chain_needs_two_blocks(loop_programs):
@@ -18,6 +21,20 @@ def test_a_deep_chain_needs_two_blocks(loop_programs):
     )
     assert len(loop_programs[0].steps) == 8
     assert len(loop_programs[0].memory.blocks) == 2
+
+
+def test_a_small_buffer_keeps_no_large_one_out_of_its_block(loop_programs):
+    def function(x, wide, narrow):
+        for _ in range(3):
+            x = (x @ wide).tanh() @ narrow
+            x = (x @ narrow.T @ narrow).tanh() @ narrow[:4]
+        return x
+
+    calls = [(torch.randn(m, 4), torch.randn(4, n), torch.randn(n, 4) / n) for m, n in WIDE]
+    check(function, *calls, target="cpu")
+    rows, columns = WIDE[0]
+    largest, *others = sorted(map(sizes.hint, loop_programs[0].memory.blocks), reverse=True)
+    assert largest == rows * columns * 4 and sum(others) < largest / 4
 
 
 def test_a_cache_is_updated_where_it_lies(loop_programs):

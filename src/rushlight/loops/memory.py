@@ -65,23 +65,21 @@ def _share_across_copies(
 
 
 def _assign_blocks(lifetimes: dict[Buffer, list[int]]) -> tuple[list[Size], dict[Buffer, int]]:
-    """Each buffer takes the free block that suits it best, which grows if it must."""
+    """The largest buffers choose first, so that a small one never keeps them out of a block."""
+    size_of = {buffer: buffer.type.count * buffer.dtype.bytes for buffer in lifetimes}
     blocks: list[Size] = []
-    free_after: list[int] = []
+    busy: list[int] = []  # For each block, a bit for each step.
     block_of: dict[Buffer, int] = {}
-    for buffer, times in sorted(lifetimes.items(), key=lambda item: min(item[1])):
-        size = buffer.type.count * buffer.dtype.bytes
-        start, wanted = min(times), sizes.hint(size)
-
-        def misfit(block: int, wanted: int = wanted) -> tuple[bool, int, int]:
-            spare = sizes.hint(blocks[block]) - wanted
-            return spare < 0, abs(spare), -free_after[block]  # The latest freed is still in cache.
-
-        free = [block for block, end in enumerate(free_after) if end < start]
-        block = min(free, key=misfit, default=len(blocks))
+    for buffer in sorted(lifetimes, key=lambda b: (-sizes.hint(size_of[b]), min(lifetimes[b]))):
+        start, end = min(lifetimes[buffer]), max(lifetimes[buffer])
+        before, during = (1 << start) - 1, (2 << end) - (1 << start)
+        freed = {k: steps & before for k, steps in enumerate(busy) if not steps & during}
+        # The latest freed is still in cache.
+        block = max(freed, key=freed.__getitem__, default=len(blocks))
         if block == len(blocks):
-            blocks.append(size)
-            free_after.append(0)
-        blocks[block], free_after[block] = sizes.maximum(blocks[block], size), max(times)
+            blocks.append(size_of[buffer])
+            busy.append(0)
+        blocks[block] = sizes.maximum(blocks[block], size_of[buffer])
+        busy[block] |= during
         block_of[buffer] = block
     return blocks, block_of
