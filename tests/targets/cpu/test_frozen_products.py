@@ -23,6 +23,21 @@ def test_random_products_agree_with_the_interpreter(frozen, machine, request):
             raise
 
 
+def test_a_small_weight_meets_any_number_of_rows_in_low_blocks():
+    layer = torch.nn.Linear(16, 100).requires_grad_(False)
+
+    def function(x):
+        y = layer(x)
+        return y, y.relu().half(), y > 0
+
+    rows = {0: torch.export.Dim("rows")}
+    executable = rushlight.export(
+        function, (torch.zeros(300, 16),), dynamic_shapes=[rows]
+    ).compile()
+    for x in (torch.randn(n, 16) for n in (2, 24, 33, 301)):
+        torch.testing.assert_close(executable(x), function(x))
+
+
 @pytest.fixture
 def winograd(loop_programs):
     layer = torch.nn.Conv2d(64, 40, 3, padding=1).requires_grad_(False)

@@ -6,6 +6,7 @@ Each tile goes through the epilogue at once, and its stores drain while the next
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 
 from rushlight.ir import sizes
@@ -14,7 +15,7 @@ from rushlight.loops.builder import run_stride
 from rushlight.loops.expressions import Buffer, Load
 from rushlight.loops.nests import Axes, Contraction, Kernel, Tiling, count, extents
 from rushlight.targets.cpu.contraction import run_epilogue
-from rushlight.targets.cpu.evaluator import Evaluator, Point
+from rushlight.targets.cpu.evaluator import CACHE_LINE, Evaluator, Point
 from rushlight.targets.cpu.packing import padded_stride, place_within
 from rushlight.targets.cpu.product import Matrix
 from rushlight.targets.cpu.sources import Source, source_for
@@ -76,6 +77,8 @@ def panel_kernel(evaluate: Evaluator, kernel: Kernel, nest: Contraction, tasks: 
                 top = tile.start if one_tile else rows.start
                 cell = sums.at([(row - top) * source.panel + place_within([columns])])
                 result = Matrix(evaluate.regions[sums].base, dtype, source.panel)
+                if one_tile and source.waits_for_stores:
+                    _fetch_results(source, kernel, point, tile, columns)
                 multiply(
                     number,
                     left.at(indices, tile.start - rows.start, part.start),
@@ -88,6 +91,18 @@ def panel_kernel(evaluate: Evaluator, kernel: Kernel, nest: Contraction, tasks: 
         if not by_tile:
             cell = sums.at([(row - rows.start) * source.panel + place_within([columns])])
             run_epilogue(evaluate, kernel, cell, point, [rows, columns])
+
+
+def _fetch_results(source: Source, kernel: Kernel, point: Point, rows: Span, columns: Span) -> None:
+    """Ask for the lines that a tile will write, which lie too far apart for hardware to guess."""
+    evaluate = source.evaluate
+    for write in (nest.write for nest in (source.nest, *kernel.computations)):
+        if write.buffer in kernel.local or sizes.stride(write.offset, columns.axis) != 1:
+            continue
+        lines = range(0, source.panel, CACHE_LINE // write.dtype.bytes)
+        for down, across in itertools.product(range(source.height), lines):
+            at = point.moved({rows.axis: rows.start + down, columns.axis: columns.start + across})
+            evaluate.builder.prefetch(evaluate.pointer(write, at))
 
 
 def _row_stride(nest: Contraction) -> Size | None:

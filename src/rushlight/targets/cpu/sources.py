@@ -26,6 +26,9 @@ Multiplier: TypeAlias = Callable[[Size, Matrix, Matrix, Size, Size], None]
 _SHORT_SLICE, _LONG_SLICE = 128, 512
 _STREAMING_ROWS = 64
 """With no more rows, a kernel waits for memory unless it fetches well."""
+_SHALLOW = 256
+_SMALL_WEIGHT_BYTES, _SMALL_WEIGHT_TILES = 32 << 10, 4
+"""A weight that stays in L1 gains nothing from tall blocks, and low ones write nearly in order."""
 
 
 class Source:
@@ -36,6 +39,8 @@ class Source:
     depth_step: int
     block_rows: int
     """How many rows meet one panel before the next panel is taken."""
+    waits_for_stores = False
+    """A tile takes too little time for the stores of the one before it to drain."""
 
     def __init__(self, evaluate: Evaluator, nest: Contraction, rows: Size) -> None:
         self.evaluate, self.nest, self.rows = evaluate, nest, rows
@@ -93,6 +98,10 @@ class ReadyPanels(Source):
         self._set_tile(evaluate.machine.tile_of_width(width), _STREAMING_ROWS)
         streaming = sizes.hint(rows) <= _STREAMING_ROWS
         self.depth_step = even_step(self.depth, _SHORT_SLICE if streaming else _LONG_SLICE, UNROLL)
+        self.waits_for_stores = not streaming and sizes.hint(self.depth) <= _SHALLOW
+        weight_bytes = sizes.hint(self.depth * self.column.extent) * element.dtype.bytes
+        if self.waits_for_stores and weight_bytes <= _SMALL_WEIGHT_BYTES:
+            self.block_rows = _SMALL_WEIGHT_TILES * self.height
 
     def multiplier(self, point: Point, columns: Span, depth: Span) -> Multiplier:
         indices = self.evaluate.indices
