@@ -153,8 +153,16 @@ def test_a_pending_training_step_runs_on_iree():
         lazy.pending(expected[0])
 
 
+@pytest.fixture
+def interruptible():
+    """A shell's background job starts with Ctrl-C ignored."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
 @pytest.mark.parametrize("during", ["__init__", "run"])
-def test_an_interrupted_step_runs_once(during, monkeypatch):
+def test_an_interrupted_step_runs_once(during, monkeypatch, interruptible):
     x, method = torch.zeros(len(during), 9).to("lazy").add_(1), getattr(Step, during)
 
     def interrupted(*args):
