@@ -50,7 +50,7 @@ def serve(python: str, folder: str, names: list[str]) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("python", help="that of the venv without PyTorch")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=25)
     options = parser.parse_args()
     timing.print_machine()
     minilm, names = workloads.minilm(4, 48), [f"{batch}×{length}" for batch, length in SIZES]
