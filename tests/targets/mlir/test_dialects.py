@@ -134,6 +134,15 @@ def test_convolution_and_pooling(dialect):
     check_export(net[4], randn((2, 6, 4, 5)), dialect=dialect)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_grouped_3d_convolution_copies_no_patches(dtype):
+    net = nn.Conv3d(4, 6, (2, 3, 2), (1, 2, 1), 1, (2, 1, 3), groups=2, bias=False, dtype=dtype)
+    calls = [(torch.randn(shape, dtype=dtype),) for shape in [(2, 4, 5, 7, 6), (3, 4, 8, 10, 9)]]
+    for chosen in (calls, calls[:1]):
+        text = check_export(net, *chosen, dialect="linalg")
+        assert "matmul" not in text and "tensor.extract " not in text
+
+
 def test_indexing_and_scans(dialect):
     def function(x, rows, updates):
         written = x.index_put((rows,), updates, accumulate=True)

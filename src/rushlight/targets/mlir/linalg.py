@@ -1,7 +1,7 @@
 """Linalg on tensors, with `arith`, `math`, `tensor`, `scf` and `cf`.
 
-Matrix products, convolutions and pooling are named ops. The pointwise work of each ATen op is one
-`linalg.generic`, whose indexing maps take in its operands' broadcasts and transposes.
+Matrix products, convolutions and pooling are named ops, where linalg has a name. The pointwise work
+of each ATen op is one `linalg.generic`, whose maps take in its operands' broadcasts and transposes.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from rushlight.ir.composites import SearchSorted
 from rushlight.ir.control import Control, If, While
 from rushlight.ir.effects import AsSize
 from rushlight.ir.graph import Graph, Node, Value
-from rushlight.ir.pointwise import Map, Pointwise
+from rushlight.ir.pointwise import Convert, Map, Pointwise
 from rushlight.ir.sizes import Shape, Size
 from rushlight.ir.types import DType
 from rushlight.passes.expand import expansion
@@ -41,8 +41,8 @@ _MOST_COMPARISONS = 1 << 30
 _SPACES = {1: "w", 2: "hw", 3: "dhw"}
 
 
-def _is_depthwise(op: p.Convolution, weight: Value) -> bool:
-    return op.groups != 1 and weight.shape[:2] == (op.groups, 1)
+def _is_depthwise(groups: Size, weight: Value) -> bool:
+    return groups != 1 and weight.shape[:2] == (groups, 1)
 
 
 def _is_small(op: p.Scatter, x: Value, _updates: Value, index: Value, *_: Value) -> bool:
@@ -63,8 +63,8 @@ def _claims(node: Node) -> bool:
             return False
         case p.ReduceWindow(combiner=combiner):
             return combiner in ("add", "max") and node.results[0].dtype.kind in "if"
-        case p.Convolution() as op:
-            return op.groups == 1 or len(op.strides) == 2 or _is_depthwise(op, node.operands[1])
+        case p.Convolution(strides=strides, groups=groups):
+            return len(strides) > 1 or groups == 1 or _is_depthwise(groups, node.operands[1])
     sources = p.Constant | p.Iota | p.SizeValue | AsSize | SearchSorted
     return isinstance(node.op, sources | Pointwise | p.Movement | p.Reduce | p.Matmul | Control)
 
@@ -325,7 +325,7 @@ class Linalg(TensorOps):
         rank, filters, out = len(op.strides), weight.shape, result.shape
         space, groups = _SPACES[rank], op.groups
         name = f"conv_{rank}d_nc{space}_fc{space}"
-        if _is_depthwise(op, weight):
+        if _is_depthwise(groups, weight):
             name, filters = f"depthwise_conv_{rank}d_nc{space}_c{space}", ops.replaced(filters, 1)
         elif groups != 1:
             name, features = "conv_2d_ngchw_gfchw", filters[0] // groups
@@ -333,9 +333,31 @@ class Linalg(TensorOps):
             filters = ops.replaced(filters, 0, groups, features)
             out = ops.replaced(out, 1, groups, features)
         zeros = self._filled(0, result.dtype, out)
-        return self.reshaped(
-            self._windowed(name, op, image, self.shaped(weight, filters), zeros), result.shape
-        )
+        operands = op, image, self.shaped(weight, filters), zeros
+        if len(out) == 6:
+            return self.reshaped(self._grouped_3d(*operands), result.shape)
+        return self.reshaped(self._windowed(name, *operands), result.shape)
+
+    def _grouped_3d(self, op: p.Convolution, image: Tensor, filters: Tensor, out: Tensor) -> Tensor:
+        """It has no named op, and a product of patches would copy the image for every tap."""
+        loops = [f"d{k}" for k in range(10)]
+        batch, group, feature, *places = loops[:6]
+        channel, *taps = loops[6:]
+        reads = zip(places, op.strides, taps, op.dilations, strict=True)
+        operands = [
+            (image, [batch, group, channel, *(f"{i} * {s} + {k} * {d}" for i, s, k, d in reads)]),
+            (filters, [group, feature, channel, *taps]),
+            (out, loops[:6]),
+        ]
+
+        def body(pixel: Ssa, weight: Ssa, total: Ssa) -> Ssa:
+            factors = [pixel, weight]
+            if image.dtype is not out.dtype:
+                factors = [self.scalars.apply(Convert(out.dtype), image.dtype, x) for x in factors]
+            product = self.scalars.function("mul", out.dtype, *factors)
+            return self.scalars.function("add", out.dtype, total, product)
+
+        return self._loop_nest(operands, body, len(loops), range(6, 10))
 
     def _if(self, op: If, node: Node) -> list[Tensor]:
         condition, operands = self._scalar(node.operands[0]), [*map(self.whole, node.operands[1:])]

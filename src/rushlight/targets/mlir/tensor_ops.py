@@ -98,16 +98,32 @@ class TensorOps(Emitter):
         reduced: Sequence[int] = (),
     ) -> Tensor:
         """`body` takes an element of each input, and then the one that `out` holds."""
-        loops, operands = listed(f"d{k}" for k in range(rank)), [*inputs, out]
-        indices = (listed(0 if k is None else f"d{k}" for k in view.axes) for view in operands)
-        maps = [self.b.module.alias("map", f"affine_map<({loops}) -> ({at})>") for at in indices]
+        operands = [
+            (view.tensor, ["0" if k is None else f"d{k}" for k in view.axes])
+            for view in (*inputs, out)
+        ]
+        return self._loop_nest(operands, body, rank, reduced)
+
+    def _loop_nest(
+        self,
+        operands: Sequence[tuple[Tensor, Sequence[str]]],
+        body: Callable[..., Ssa],
+        rank: int,
+        reduced: Sequence[int],
+    ) -> Tensor:
+        """Each operand has its indices, affine in the loops `d0`, `d1`... The last is written."""
+        loops = listed(f"d{k}" for k in range(rank))
+        maps = [
+            self.b.module.alias("map", f"affine_map<({loops}) -> ({listed(indices)})>")
+            for _, indices in operands
+        ]
         kinds = ['"reduction"' if k in reduced else '"parallel"' for k in range(rank)]
-        elements = [self.b.fresh(element_type(view.tensor.dtype)) for view in operands]
+        elements = [self.b.fresh(element_type(tensor.dtype)) for tensor, _ in operands]
         source, self.b.source = self.b.source, None
         with self.b.block() as block:
             self.b.end("linalg.yield", [body(*elements)])
         self.b.source = source
-        read, written = [view.tensor for view in inputs], out.tensor
+        *read, written = (tensor for tensor, _ in operands)
         text = (
             f"linalg.generic {{indexing_maps = [{listed(maps)}],"
             f" iterator_types = [{listed(kinds)}]}}"
