@@ -324,19 +324,20 @@ class Linalg(TensorOps):
         image = self._pad(self.whole(x), op.before, op.after, self.scalars.constant(0, x.dtype))
         rank, filters, out = len(op.strides), weight.shape, result.shape
         space, groups = _SPACES[rank], op.groups
-        name = f"conv_{rank}d_nc{space}_fc{space}"
-        if _is_depthwise(groups, weight):
+        name: str | None
+        if groups == 1:
+            name = f"conv_{rank}d_nc{space}_fc{space}"
+        elif _is_depthwise(groups, weight):
             name, filters = f"depthwise_conv_{rank}d_nc{space}_c{space}", ops.replaced(filters, 1)
-        elif groups != 1:
-            name, features = "conv_2d_ngchw_gfchw", filters[0] // groups
+        else:
+            name, features = "conv_2d_ngchw_gfchw" if rank == 2 else None, filters[0] // groups
             image = self.reshape(image, ops.replaced(image.shape, 1, groups, filters[1]))
             filters = ops.replaced(filters, 0, groups, features)
             out = ops.replaced(out, 1, groups, features)
         zeros = self._filled(0, result.dtype, out)
         operands = op, image, self.shaped(weight, filters), zeros
-        if len(out) == 6:
-            return self.reshaped(self._grouped_3d(*operands), result.shape)
-        return self.reshaped(self._windowed(name, *operands), result.shape)
+        sums = self._windowed(name, *operands) if name else self._grouped_3d(*operands)
+        return self.reshaped(sums, result.shape)
 
     def _grouped_3d(self, op: p.Convolution, image: Tensor, filters: Tensor, out: Tensor) -> Tensor:
         """It has no named op, and a product of patches would copy the image for every tap."""
