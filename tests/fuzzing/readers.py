@@ -1,4 +1,8 @@
-"""Mangles Graph texts and saved files. Each must be read or refused, within 10 s and 2 GiB."""
+"""Mangles Graph texts and saved files. Each must be read or refused, under caps on time and memory.
+
+A batch has 2 GiB, and 10 s for its reading. Making an input can take longer than reading it, and is
+not counted.
+"""
 
 import argparse
 import contextlib
@@ -8,6 +12,7 @@ import os
 import random
 import re
 import resource
+import signal
 import sys
 import tempfile
 import traceback
@@ -39,6 +44,7 @@ ODD_TEXT = [
 ]
 ODD_VALUES = [None, True, -1, 10**18, 1e300, "", "1 // 0", "9" * 99, [], {}, [[]], [10**9] * 9]
 BATCH = 100
+SECONDS = 10
 
 
 def mangled_text(text, numbers):
@@ -87,18 +93,27 @@ def cap_memory():
     resource.setrlimit(resource.RLIMIT_AS, (pages * resource.getpagesize() + (2 << 30),) * 2)
 
 
+def attempt(read, source, seconds):
+    """The seconds that are left afterwards. If they run out, SIGALRM ends the process."""
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        with contextlib.suppress(FormatError):
+            read(source)
+    finally:
+        seconds, _ = signal.setitimer(signal.ITIMER_REAL, 0)
+    return seconds
+
+
 def batch(seed):
     """None, or what was raised that should not have been."""
     cap_memory()
-    numbers, text = random.Random(seed), str(RandomGraph(seed).graph)
+    numbers, text, seconds = random.Random(seed), str(RandomGraph(seed).graph), SECONDS
     try:
         with tempfile.TemporaryDirectory() as folder:
             for _ in range(BATCH):
-                with contextlib.suppress(FormatError):
-                    parse_graph(mangled_text(text, numbers))
+                seconds = attempt(parse_graph, mangled_text(text, numbers), seconds)
                 write_mangled(path := Path(folder) / "a", numbers)
-                with contextlib.suppress(FormatError):
-                    saved.read(path)
+                seconds = attempt(saved.read, path, seconds)
     except Exception:
         return traceback.format_exc(-3)
 
@@ -107,7 +122,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=100, help=f"batches of {BATCH} of each")
     seeds = range(parser.parse_args().count)
-    failures = [x for x in isolated(batch, seeds, os.cpu_count(), timeout=10) if x[1]]
+    failures = [x for x in isolated(batch, seeds, os.cpu_count(), timeout=10 * SECONDS) if x[1]]
     for seed, error in failures:
         print(f"seed {seed}: {error}")
     print(f"{len(seeds) * BATCH} texts and as many files, {len(failures)} failures")
