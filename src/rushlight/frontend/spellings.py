@@ -241,6 +241,8 @@ def respell(op: OpOverload, args: Sequence[Any], composite: bool) -> Any:
         ):
             if old.shape != new.shape:
                 raise NeedsAotError(f"{op} resizes a tensor")
+            if not torch.can_cast(new.dtype, old.dtype):  # Which `copy_` would do all the same.
+                raise RuntimeError(f"{op} cannot write a result of {new.dtype} to {old.dtype}")
             old.copy_(new)
     match len(compat.schema(op).returns):
         case 0:
