@@ -1,6 +1,7 @@
 """What `frontend/compat` assumes of PyTorch. A failure here names the thing that has changed."""
 
 import ast
+import io
 import json
 import logging
 import os
@@ -385,6 +386,17 @@ def test_export_keeps_names_and_guards_and_can_learn_more():
     with for_export.learning_guards(env):
         assert x.shape[0] < 100
     assert len(compat.guards_of(env)) == count + 1
+
+
+def test_a_loaded_size_can_be_taken_to_be_at_least_two():
+    program = exported(lambda x: x + 1, torch.ones(5), dynamic_shapes=[{0: Dim("rows")}])
+    torch.export.save(program, file := io.BytesIO())
+    loaded = torch.export.load(io.BytesIO(file.getvalue()))
+    x = compat.example_value(next(iter(loaded.graph.nodes)))
+    for_export.assume_several(x.shape[0])
+    assert x.shape[0] != 1
+    assert not compat.guards_of(compat.shape_env_of([x]))
+    assert [span.lower for span in loaded.range_constraints.values()] == [0]
 
 
 def test_export_keeps_the_lines_of_a_function_called_forward():

@@ -84,6 +84,25 @@ def test_any_strides_are_taken(product):
         assert_same(product(left, right, True), left.detach() @ right.reshape(2, -1, 5).sum(0))
 
 
+@pytest.mark.parametrize("least", [0, 1, 3])
+def test_a_file_admits_the_sizes_that_its_dims_do(least, tmp_path):
+    class Model(nn.Linear):
+        def forward(self, x, y):
+            return super().forward(x).relu().sum(0) * y
+
+    model, rows = Model(6, 2), Dim("rows", min=least, max=64)
+    args, shapes = (torch.ones(4, 6), torch.ones(8, 2)), [{0: rows}, {0: 2 * rows}]
+    torch.export.save(torch.export.export(model, args, dynamic_shapes=shapes), tmp_path / "a.pt2")
+    run = rushlight.export(tmp_path / "a.pt2").compile()
+    for count in (0, 1, 2, 5):
+        args = torch.randn(count, 6), torch.randn(2 * count, 2)
+        if count >= least:
+            assert_same(run(*args), model(*args).detach())
+        else:
+            with pytest.raises(InputError, match=f"at least {least}"):
+                run(*args)
+
+
 def test_guards_that_are_only_text_survive_a_file(tmp_path):
     class Model(nn.Module):
         def forward(self, y):
@@ -228,14 +247,28 @@ def test_a_bad_index_raises_and_an_op_with_no_rule_falls_back_only_if_asked():
     assert_same(program.compile(fallback="allow")(x), torch.linalg.inv(x) + 1)
 
 
+def test_a_write_that_would_lose_its_fraction_is_refused_as_in_eager():
+    def halve(x):
+        return x.mul_(0.5)
+
+    for way in (
+        lambda x: rushlight.export(halve, (x,)),
+        torch.compile(halve, backend="rushlight", fullgraph=True),
+    ):
+        with pytest.raises(RuntimeError, match=r"(?i)float.* to .*(int64|long)"):
+            way(torch.arange(3))
+
+
 def test_bad_requests_are_named(tmp_path):
     (tmp_path / "text.pt2").write_text("no zip")
     program = rushlight.export(nn.ReLU(), (torch.ones(1),))
+    program.compile().save(tmp_path / "a.rush")
     for request, message in [
         (lambda: rushlight.export(3), "not int"),
         (lambda: rushlight.export(nn.ReLU(), torch.ones(1)), "args must be a tuple"),
         (lambda: rushlight.export(tmp_path / "missing.pt2"), "cannot read .*missing.pt2"),
         (lambda: rushlight.export(tmp_path / "text.pt2"), "text.pt2 is not a .pt2"),
+        (lambda: rushlight.export(tmp_path / "a.rush"), "a.rush is not a .pt2"),
         (lambda: rushlight.export(nn.ReLU(), (torch.ones(1),), keep=["aten.gellu"]), "gellu"),
         (lambda: rushlight.export(nn.ReLU(), (torch.ones(1),), keep=["aten.relu_"]), "in place"),
         (

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
-from rushlight import UnsupportedError, lazy
+from rushlight import InputError, UnsupportedError, export, lazy
 
 
 def check(program):
@@ -251,3 +251,32 @@ def test_a_histogram_of_integers_as_on_an_accelerator():
     for x in (torch.tensor([0, 1, 1]), torch.tensor([3, 0, 3, 2, 3])):
         counts = torch.histc(x.int().to("lazy"), bins=4, min=0, max=3)
         assert_same(counts.cpu(), x.bincount(minlength=4).int())
+
+
+@pytest.mark.parametrize(
+    ("dtype", "write"),
+    [
+        (torch.uint8, lambda x: x.div_(255)),
+        (torch.int64, lambda x: x.mul_(0.5)),
+        (torch.int64, lambda x: x.add_(x.float())),
+        (torch.int64, lambda x: x.sqrt_()),
+        (torch.int64, lambda x: torch.sin(x.float(), out=x)),
+        (torch.int64, lambda x: torch._foreach_mul_([x], 0.5)),
+        (torch.bool, lambda x: x.add_(1)),
+        (torch.float32, lambda x: x.mul_(1j)),
+    ],
+)
+def test_a_write_of_a_wider_kind_raises_as_in_eager_and_changes_nothing(dtype, write):
+    with pytest.raises(RuntimeError, match="can't be cast") as eager:
+        write(torch.ones(3, dtype=dtype))
+    x = torch.ones(3, dtype=dtype, device="lazy")
+    with pytest.raises(RuntimeError) as ours:
+        write(x)
+    assert str(ours.value) == str(eager.value)
+    assert x.tolist() == [1] * 3
+
+
+def test_export_says_what_to_do_with_lazy_tensors():
+    for model, x in ("lazy", "cpu"), ("cpu", "lazy"):
+        with pytest.raises(InputError, match="move the model and its arguments to the CPU"):
+            export(nn.Linear(3, 2).to(model), (torch.ones(3, device=x),))

@@ -32,6 +32,14 @@ def dim_names(shape_env: Any) -> dict[Any, str]:
     return {s: names[x.name] for s, places in sources for x in places[:1] if x.name in names}
 
 
+@_needed
+def assume_several(size: torch.SymInt) -> None:
+    """Trace as if a size were at least 2, as export did. A loaded program has forgotten that."""
+    shape_env, symbol = size.node.shape_env, size.node.expr
+    if symbol.is_Symbol and (size.node.hint or 0) >= 2:
+        shape_env.constrain_symbol_range(symbol, 2, shape_env.var_to_range[symbol].upper)
+
+
 @contextlib.contextmanager
 def learning_guards(shape_env: Any) -> Iterator[None]:
     """A finished export has frozen its sizes, and would quietly drop any further guard.

@@ -108,6 +108,9 @@ def take_snapshot(exported: Exported, keep: Collection[compat.OpOverload]) -> Sn
     dump.stage("fx", program.graph)
     examples = [*map(compat.example_value, program.graph.find_nodes(op="placeholder"))]
     shape_env = compat.shape_env_of(examples)
+    for size in (size for x in examples if isinstance(x, torch.Tensor) for size in x.shape):
+        if isinstance(size, torch.SymInt):
+            for_export.assume_several(size)
     symbols = Symbols(shape_env, declared_symbols(program, shape_env))
     recorder = Recorder(symbols, whole={*RULES, *keep})
     with (

@@ -58,6 +58,7 @@ def exported(
         )
     module = source if isinstance(source, torch.nn.Module) else _as_module(source, len(args))
     args, kwargs = _distinct((tuple(args), dict(kwargs or {})))
+    _refuse_lazy([*module.parameters(), *module.buffers(), args, kwargs])
     watch = _LayoutWatch()
     with watch:
         program = torch.export.export(
@@ -70,6 +71,15 @@ def exported(
     return Exported(program, positional, strict or watch.saw_written_layout())
 
 
+def _refuse_lazy(tree: Any) -> None:
+    tensors = (x for x in compat.pytree.tree_leaves(tree) if isinstance(x, torch.Tensor))
+    if any(x.device.type == "lazy" for x in tensors):
+        raise InputError(
+            "PyTorch cannot trace lazy tensors: move the model and its arguments to the CPU,"
+            " or use rushlight.lazy.pending"
+        )
+
+
 def _load(path: str | os.PathLike[str]) -> ExportedProgram:
     causes: list[object] = []
 
@@ -78,13 +88,15 @@ def _load(path: str | os.PathLike[str]) -> ExportedProgram:
         causes.extend(record.exc_info[1:2] if record.exc_info else ())
         return False
 
+    try:
+        file = open(path, "rb")  # noqa: SIM115
+    except OSError as error:
+        raise InputError(f"cannot read {os.fspath(path)}: {error.strerror}") from None
     log = logging.getLogger("torch.export")
     log.addFilter(noted)
     try:
-        with open(path, "rb") as file:
+        with file:
             return torch.export.load(file)
-    except OSError as error:
-        raise InputError(f"cannot read {os.fspath(path)}: {error.strerror}") from None
     except Exception as error:
         problem = "is not a .pt2 file that PyTorch can load"
         if op := re.search(r"torch\.ops\.(\w+\.\w+)", " ".join(map(str, [*causes, error]))):
