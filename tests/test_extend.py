@@ -62,6 +62,22 @@ def test_a_rule_may_decline_and_have_several_results():
         check(lambda x: centred(x, 1), *CALLS)
 
 
+def test_a_rule_may_count_axes_from_the_end():
+    @torch.library.custom_op("vendor::mirrored", mutates_args=())
+    def mirrored(x: torch.Tensor) -> torch.Tensor:
+        return x + x.flip(-1) * 2
+
+    mirrored.register_fake(torch.empty_like)
+
+    @extend.rule(mirrored)
+    def _(x):
+        ops, columns = extend.ops, extend.ops.iota(x.shape[-1:])
+        picked = ops.gather(x, [-1], [ops.sub(x.shape[-1] - 1, columns)])
+        return ops.scatter(x, [-1], [columns], ops.mul(picked, 2), "add")
+
+    check(mirrored, *CALLS)
+
+
 def test_verify_finds_a_wrong_rule():
     op = torch.library.custom_op(
         "vendor::sine", torch.sin, mutates_args=(), schema="(Tensor x) -> Tensor"
@@ -94,6 +110,9 @@ def test_a_rule_for_an_op_that_writes_and_takes_keywords():
         (lambda x, cap: None, r"it gave \[None\], where the op gives \[f32\[4, 4\]\]"),
         (lambda x, cap: extend.ops.slice_axis(x, 0, 0, 1), r"it gave \[f32\[1, 4\]\]"),
         (lambda x: x, "takes 1 positional argument"),
+        (lambda x, cap: extend.ops.sin(x), "ops has no sin; it has add, "),
+        (lambda x, cap: extend.ops.reduce(x, "sum", [1]), "one of .*'add'.*, not 'sum'"),
+        (lambda x, cap: {}[cap], "KeyError"),
     ],
 )
 def test_a_rule_at_fault_is_named(rule, message, monkeypatch):

@@ -37,7 +37,13 @@ _CHOSEN = """add sub mul div minimum maximum neg absolute floor sqrt exp log tan
     gt ge and_ or_ not_ select convert full iota reshape transpose broadcast slice_axis pad concat
     gather scatter reduce mean matmul"""
 
-ops = SimpleNamespace(**{name: getattr(_ops, name) for name in _CHOSEN.split()})
+
+class _Builders(SimpleNamespace):
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"ops has no {name}; it has {', '.join(vars(self))}")
+
+
+ops = _Builders(**{name: getattr(_ops, name) for name in _CHOSEN.split()})
 """The functions that a rule builds its result with."""
 
 
@@ -74,7 +80,8 @@ def _applied(function: Callable[..., Any], context: Context, args: Sequence[Any]
         return results
     except Exception as error:
         where = f" at {call.source}" if call.source else ""
-        raise InputError(f"the rule for {call.op}{where} failed: {error}") from error
+        cause = f"{type(error).__name__}: {error}"
+        raise InputError(f"the rule for {call.op}{where} failed with {cause}") from error
 
 
 def _fits(result: Any, wanted: TensorType) -> bool:

@@ -161,7 +161,7 @@ def _indices(indices: Sequence[Value]) -> list[Value]:
 
 
 def gather(x: Value, axes: Sequence[int], indices: Sequence[Value]) -> Value:
-    return apply(p.Gather(tuple(axes)), x, *_indices(indices))
+    return apply(p.Gather(tuple(axis_of(axis, x.rank) for axis in axes)), x, *_indices(indices))
 
 
 def scatter(
@@ -171,7 +171,7 @@ def scatter(
     updates: Value,
     combiner: p.Combiner | None = None,
 ) -> Value:
-    indices = _indices(indices)
+    axes, indices = [axis_of(axis, x.rank) for axis in axes], _indices(indices)
     updates = broadcast(updates, indices[0].shape + p.without(x.shape, axes))
     return apply(p.Scatter(tuple(axes), combiner), x, updates, *indices)
 

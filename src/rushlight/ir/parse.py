@@ -40,7 +40,6 @@ _PRIMITIVES: dict[str, Any] = {
     for name, kind in vars(module).items()
     if isinstance(kind, type) and issubclass(kind, Primitive) and kind.infer is not Primitive.infer
 }
-_COMBINERS = ("add", "mul", "min", "max", "and", "or")
 
 
 def parse_graph(text: str) -> Graph:
@@ -191,7 +190,7 @@ class _Reader:
                 is_error = isinstance(error, type) and issubclass(error, Exception)
                 return self._take() and error if is_error else self._unexpected("an exception")
         value = self._plain()
-        if annotation.startswith("Combiner") and value not in _COMBINERS:
+        if annotation.startswith("Combiner") and value not in primitives.COMBINERS:
             return (
                 value if value is None and "None" in annotation else self._unexpected("a combiner")
             )

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias, cast
+from typing import Any, Literal, TypeAlias, cast, get_args
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from rushlight.ir.sizes import Shape, Size, minimum, product, total
 from rushlight.ir.types import Array, DType, Number, TensorType
 
 Combiner: TypeAlias = Literal["add", "mul", "min", "max", "and", "or"]
+COMBINERS = get_args(Combiner)
 
 
 def identity(combiner: Combiner, dtype: DType) -> Number:
@@ -52,6 +53,7 @@ def _ufunc(combiner: Combiner) -> np.ufunc:
 
 
 def _require_combiner(combiner: Combiner, dtype: DType) -> None:
+    require(combiner in COMBINERS, f"a combiner is one of {COMBINERS}, not {combiner!r}")
     require(dtype.kind in FUNCTIONS[combiner].kinds, "the combiner does not take this dtype")
 
 
