@@ -34,7 +34,7 @@ conformance: $(VENV)/installed-dev $(TOSA)/installed .venv/mlir/installed
 	$(INTERPRET) PYTHONPATH=tests $(BIN)/python -m conformance $(ARGS)
 
 fuzz: $(VENV)/installed-dev
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto tests/targets/cpu -k random --graphs 5000
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto tests/targets/cpu -k random -m 'not pretrained' --graphs 5000
 	PYTHONPATH=tests $(BIN)/python -m fuzzing.readers
 	$(INTERPRET) PYTHONPATH=tests $(BIN)/python -m fuzzing $(ARGS)
 

@@ -41,3 +41,17 @@ jobs:
         with:
           python-version: ${{ matrix.versions.python }}
       - run: make test
+
+  slow:
+    name: The tests that are too slow for each change
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    env:
+      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: sudo apt-get update && sudo apt-get install --yes qemu-user gcc-aarch64-linux-gnu libomp5
+      - run: make test-long ARGS="-m 'slow and not pretrained'"

@@ -12,7 +12,7 @@ from conformance.cases import Case, run_case
 @pytest.mark.parametrize(
     ("sweep", "count"),
     [
-        ("cpu static float32", 10),
+        pytest.param("cpu static float32", 10, marks=pytest.mark.slow),
         ("cpu dynamic float32", 6),
         ("cpu static int64", 6),
         ("cpu-gradients static float32", 4),

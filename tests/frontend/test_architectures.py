@@ -92,13 +92,10 @@ ARCHITECTURES = {
         lambda: {"input_values": torch.randn(2, 40, 32)},
     ),
 }
-IN_EVERY_RUN = ("wav2vec2",)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(x, marks=[] if x in IN_EVERY_RUN else pytest.mark.slow) for x in ARCHITECTURES],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ARCHITECTURES)
 @torch.no_grad()
 def test_architecture(name):
     settings, inputs = ARCHITECTURES[name]

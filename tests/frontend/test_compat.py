@@ -48,9 +48,10 @@ def test_every_name_in_compat_has_a_contract_here():
     ("change", "turned_off"),
     [
         ("del torch._subclasses.fake_tensor.UnsupportedOperatorException", {"lazy tensors"}),
-        (
+        pytest.param(
             "torch.export.ExportedProgram._guards_code = property(None, lambda *_: None)",
             {"export and load", "linalg text", "stablehlo text", "tosa text", "torch text"},
+            marks=pytest.mark.slow,
         ),
     ],
 )

@@ -88,8 +88,8 @@ def compiled(model, **settings):
 @pytest.mark.parametrize(
     ("kind", "optimiser"),
     [
-        (ResNet, "sgd"),
         (Transformer, "adamw"),
+        pytest.param(ResNet, "sgd", marks=pytest.mark.slow),
         pytest.param(ResNet, "adamw", marks=pytest.mark.slow),
         pytest.param(Transformer, "sgd", marks=pytest.mark.slow),
     ],
@@ -168,6 +168,7 @@ def in_each_process(rank, store):
     dist.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_two_processes_train_as_in_eager_and_call_collectives_in_order(tmp_path):
     paths = os.pathsep.join(sys.path)
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": paths}

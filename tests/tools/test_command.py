@@ -112,6 +112,7 @@ def test_doctor_tries_every_way_in_and_every_target():
     assert set(report["checks"].values()) == {"ok"} and "omp" in report["threads"]
 
 
+@pytest.mark.slow
 def test_bad_files_get_one_line_and_a_custom_op_can_be_imported(folder):
     (folder / "my_ops.py").write_text(
         "import torch\n"

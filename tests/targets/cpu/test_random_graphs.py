@@ -9,7 +9,9 @@ from rushlight.ir import ops
 SHARES = 5
 
 
-@pytest.mark.parametrize("share", range(SHARES))
+@pytest.mark.parametrize(
+    "share", [0, 1, *(pytest.param(x, marks=pytest.mark.slow) for x in range(2, SHARES))]
+)
 def test_random_graphs_agree_with_the_interpreter(share, machine, request):
     for number in range(share, request.config.getoption("graphs"), SHARES):
         seed = number * 100 + machine.vector_bytes

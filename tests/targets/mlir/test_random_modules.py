@@ -17,7 +17,9 @@ SEEDS = {"linalg": range(12), "stablehlo": range(40), "tosa": range(9, 50)}
 """Fewer for IREE, which is slow to compile."""
 
 
-@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+@pytest.mark.parametrize(
+    "dynamic", [pytest.param(False, marks=pytest.mark.slow), True], ids=["static", "dynamic"]
+)
 def test_random_graphs_agree_with_the_interpreter(dialect, dynamic):
     ran = 0
     for seed in SEEDS[dialect][dynamic::2]:

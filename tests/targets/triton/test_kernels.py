@@ -31,7 +31,7 @@ def test_random_graphs_agree_with_the_interpreter(wide, monkeypatch, request):
             raise
 
 
-@pytest.mark.parametrize("kind", [ResNet, Transformer])
+@pytest.mark.parametrize("kind", [pytest.param(ResNet, marks=pytest.mark.slow), Transformer])
 def test_small_models_forward_and_backward(kind):
     eager, batch = kind(), [x[:2] for x in kind.batch()]
     ours = copy.deepcopy(eager)

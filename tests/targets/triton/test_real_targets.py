@@ -41,7 +41,10 @@ def unrun(monkeypatch):
     monkeypatch.setattr(TritonProgram, "run", lambda *_: None)
 
 
-def test_each_kind_of_kernel(modules, unrun):
+@pytest.mark.parametrize(
+    "gpu", [GPUS[1], pytest.param(GPUS[2], marks=pytest.mark.slow)], ids=["cuda", "hip"]
+)
+def test_each_kind_of_kernel(gpu, modules, unrun):
     import torch
     import torch.nn.functional as F
     from harness import Compiled
@@ -57,7 +60,7 @@ def test_each_kind_of_kernel(modules, unrun):
         )
 
     Compiled(function, "triton")(torch.randn(4, 3, 20, 16), torch.arange(5))
-    assert compile_ahead(modules, GPUS[1:]) >= 5
+    assert compile_ahead(modules, [gpu]) >= 5
 
 
 @pytest.mark.pretrained
