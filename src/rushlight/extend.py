@@ -54,7 +54,7 @@ def to_mlir(graph: Graph, dialect: str) -> str:
     """The graph that a target is handed, as `func.func @main` with the same inputs and outputs."""
     if dialect not in EMITTERS:
         raise InputError(f"unknown dialect {dialect!r}; the dialects are {', '.join(EMITTERS)}")
-    return write_mlir(graph, dialect, [f"x{k}" for k in range(len(graph.inputs))])
+    return write_mlir(graph, dialect)
 
 
 def __dir__() -> list[str]:

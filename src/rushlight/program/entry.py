@@ -45,6 +45,15 @@ def entry_results(
     yield from rest
 
 
+def entry_aliases(snapshot: Snapshot, results: int) -> dict[int, int]:
+    """For each mutated argument or buffer, which of this many results is its new value."""
+    passed = passed_arguments(snapshot)
+    tensors = [k for k, x in enumerate(passed) if isinstance(x.expected, TensorType)]
+    written = [tensors[k] for k in snapshot.signature.mutated]
+    written += range(len(passed), len(passed) + len(snapshot.state))
+    return {k: result for result, k in enumerate(written, results - len(written))}
+
+
 def entry_graph(snapshot: Snapshot, integers_are_tensors: bool = True) -> Graph:
     """A number that is returned is a tensor. One that is passed is a tensor too, or a symbol."""
     arguments = passed_arguments(snapshot)

@@ -6,21 +6,26 @@ import contextlib
 import errno
 import json
 import warnings
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors
 import safetensors.numpy
 
+from rushlight import ops
 from rushlight.errors import InputError, UnsupportedError
-from rushlight.ir import Array, DType
+from rushlight.ir import Array, DType, Graph, Value
+from rushlight.ir.binding import inline
 from rushlight.ir.unsupported import list_of
-from rushlight.program.entry import entry_graph, passed_arguments
+from rushlight.program.entry import entry_aliases, entry_graph, passed_arguments
 from rushlight.program.snapshot import Held, Snapshot
 from rushlight.support.collector import compiling
 from rushlight.support.files import is_same, replacing, with_companion
+from rushlight.targets.mlir.options import EntryPoint, MlirOptions
 from rushlight.targets.mlir.write import EMITTERS, write_mlir
 
 _INLINE = "; or keep the weights in the text, with --inline-weights or to_mlir"
@@ -38,13 +43,20 @@ def _check_dialect(dialect: str) -> None:
 
 
 @compiling()
-def to_text(snapshot: Snapshot, dialect: str, with_weights: bool, entry: str = "main") -> str:
+def to_text(
+    snapshot: Snapshot,
+    dialect: str,
+    with_weights: bool,
+    entry: str = "main",
+    settings: Mapping[str, Any] | None = None,
+) -> str:
+    """`settings` are the user's options."""
     _check_dialect(dialect)
-    inside, origin = snapshot.weights if with_weights else (), snapshot.origin
-    held = snapshot.state + snapshot.weights[len(inside) :]
+    options, origin = MlirOptions.parse(dialect, settings or {}), snapshot.origin
     passed, contract = passed_arguments(snapshot, seeded=dialect != "torch"), snapshot.contract
-    names = [*(x.name for x in passed), *(x.names[0] for x in held)]
-    constants = [x.array for x in inside]
+    names = [*((x.name,) for x in passed), *(x.names for x in snapshot.state + snapshot.weights)]
+    constants = [x.array for x in snapshot.weights if with_weights]
+    point = EntryPoint(names, constants, {**contract.ranges, **contract.guards}, {}, entry, options)
     if dialect == "torch":
         if origin is None:
             raise UnsupportedError("only a program that came from PyTorch has the torch dialect")
@@ -53,12 +65,26 @@ def to_text(snapshot: Snapshot, dialect: str, with_weights: bool, entry: str = "
                 "the torch dialect holds PyTorch's own ops, and Program.quantize makes none: choose"
                 " another dialect, or quantise the model with PT2E"
             )
-        return origin.torch_dialect(snapshot, names, constants, entry)
+        return origin.torch_dialect(snapshot, point.arguments, constants, entry)
     if dialect == "tosa" and origin and (doubles := origin.float64_ops()):
         raise UnsupportedError(f"TOSA has no f64, which these ops give:{list_of(doubles)}")
-    guards = {**contract.ranges, **contract.guards}
     graph = entry_graph(snapshot.with_known_zeros() if with_weights else snapshot)
-    return write_mlir(graph, dialect, names, constants, guards, entry)
+    point = replace(point, aliases=entry_aliases(snapshot, len(graph.outputs)))
+    if options.drop_empty:
+        graph, point = _without_empty_tensors(graph, point)
+    return write_mlir(graph, dialect, point)
+
+
+def _without_empty_tensors(graph: Graph, entry: EntryPoint) -> tuple[Graph, EntryPoint]:
+    """The function without the inputs and outputs that have no elements at any size."""
+    kept = {k: Value(x.type) for k, x in enumerate(graph.inputs) if 0 not in x.shape}
+    operands = [kept.get(k) or ops.full(x.shape, 0, x.dtype) for k, x in enumerate(graph.inputs)]
+    outputs, effects = inline(graph, operands)
+    graph = Graph.of(
+        graph.symbols, kept.values(), [x for x in outputs if 0 not in x.shape], effects
+    )
+    names, constants = [entry.names[k] for k in kept], [x for x in entry.constants if x.size]
+    return graph, replace(entry, names=names, constants=constants, aliases={})
 
 
 def checked_paths(path: Path) -> tuple[Path, Path]:
@@ -137,10 +163,11 @@ def _with_storable_names(snapshot: Snapshot) -> Snapshot:
     return replace(snapshot, state=state, weights=weights)
 
 
-def save(snapshot: Snapshot, path: Path, dialect: str) -> None:
+def save(snapshot: Snapshot, path: Path, dialect: str, settings: Mapping[str, Any]) -> None:
     _check_dialect(dialect)
+    options = MlirOptions.parse(dialect, settings)
     paths, snapshot = checked_paths(path), _with_storable_names(snapshot)
-    held = snapshot.state + snapshot.weights
+    held = [x for x in snapshot.state + snapshot.weights if x.array.size or not options.drop_empty]
     metadata = {
         "format": "pt",
         "arguments": json.dumps([x.names[0] for x in held]),
@@ -155,7 +182,8 @@ def save(snapshot: Snapshot, path: Path, dialect: str) -> None:
         writing = stack.enter_context(ThreadPoolExecutor(1)).submit(
             safetensors.numpy.save_file, tensors, weights_file, metadata
         )
-        text_file.write_text(to_text(snapshot, dialect, with_weights=False), encoding="ascii")
+        text = to_text(snapshot, dialect, with_weights=False, settings=settings)
+        text_file.write_text(text, encoding="ascii")
         try:
             writing.result()
         except safetensors.SafetensorError as error:

@@ -84,16 +84,16 @@ class Program:
         args, kwargs = ((), given) if isinstance(given, Mapping) else (given, {})
         return self._snapshot.nesting.flatten(args, self._with_constants(args, kwargs))
 
-    def to_mlir(self, dialect: str) -> str:
+    def to_mlir(self, dialect: str, **options: Any) -> str:
         """A module in "linalg", "stablehlo", "tosa" or "torch", with the weights in it."""
-        return mlir.to_text(self._snapshot, dialect, with_weights=True)
+        return mlir.to_text(self._snapshot, dialect, with_weights=True, settings=options)
 
-    def save_mlir(self, path: str | os.PathLike[str], dialect: str) -> None:
+    def save_mlir(self, path: str | os.PathLike[str], dialect: str, **options: Any) -> None:
         """Write a module whose weights are arguments, and them to a .safetensors beside it.
 
         A .safetensors file that Rushlight did not write is never replaced.
         """
-        mlir.save(self._snapshot, output_path(path), dialect)
+        mlir.save(self._snapshot, output_path(path), dialect, options)
         warn_if_misnamed(Path(path), "MLIR text", ".mlir", stacklevel=2)
 
     @compiling()

@@ -30,9 +30,8 @@ def test_random_graphs_agree_with_the_interpreter(dialect, dynamic):
         if dialect == "tosa" and any(x.dtype is DType.f64 or 0 in x.shape for x in values):
             continue  # TOSA has neither.
         graph = graph if dynamic else bind(graph, calls.pop())
-        names = [f"x{k}" for k in range(len(graph.inputs))]
         run, numbers = (
-            consumer(write_mlir(graph, dialect, names), dialect),
+            consumer(write_mlir(graph, dialect), dialect),
             np.random.default_rng(seed),
         )
         for sizes in calls:

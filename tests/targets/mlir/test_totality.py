@@ -122,7 +122,7 @@ def test_a_size_divided_by_an_empty_axis_is_divided_by_one(dialect):
     a, b = Symbol("a"), Symbol("b")
     x, y = tensor(a), tensor(b)
     graph = Graph.of([a, b], [x, y], [ops.iota([a // b]), ops.as_value(a % b, DType.i64)])
-    with in_subprocess(write_mlir(graph, dialect, ["x", "y"]), dialect) as run:
+    with in_subprocess(write_mlir(graph, dialect), dialect) as run:
         for count, expected in (2, [[0, 1], 1]), (0, [[0, 1, 2, 3, 4], 0]):
             got = run(np.ones(5, np.float32), np.ones(count, np.float32))
             assert [x.tolist() for x in got] == expected

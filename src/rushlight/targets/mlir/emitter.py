@@ -20,6 +20,7 @@ from rushlight.ir.control import Call
 from rushlight.ir.effects import AsSize, CustomOp, Extern
 from rushlight.ir.sizes import bounds, fits_64_bits, known_le, symbols
 from rushlight.targets.mlir import printer
+from rushlight.targets.mlir.options import EntryPoint, MlirOptions
 from rushlight.targets.mlir.printer import ModuleText, Ssa, extents, listed, string
 from rushlight.targets.mlir.sizes import MlirTensor, SizeWriter
 
@@ -78,8 +79,12 @@ class Emitter(SizeWriter):
     folds_scales: ClassVar[bool] = False
     """Whether it requantises in integers, and so needs the values of scales and biases."""
 
-    def __init__(self, module: ModuleText) -> None:
+    alias_mark: ClassVar[str] = ""
+    """The attribute by which an argument lends its storage to the result of some number."""
+
+    def __init__(self, module: ModuleText, options: MlirOptions) -> None:
         super().__init__(module)
+        self.options = options
         self.views: dict[Value, DeferredView] = {}
         self._depth = 0
         """How many graphs are being emitted: more than one within a branch or a loop."""
@@ -89,8 +94,16 @@ class Emitter(SizeWriter):
     def check_signature(self, graph: Graph, names: Sequence[str]) -> None:
         """Raises `UnsupportedError` for an argument or a result that the dialect cannot have."""
 
-    @classmethod
-    def legalise(cls, graph: Graph) -> Graph:
+    def argument_attributes(
+        self, entry: EntryPoint, arguments: Sequence[MlirTensor]
+    ) -> list[list[str]]:
+        donated = entry.aliases if self.options.donate else {}
+        return [
+            [self.alias_mark.format(donated[k])] if k in donated else []
+            for k in range(len(arguments))
+        ]
+
+    def legalise(self, graph: Graph) -> Graph:
         """The graph in primitives that `emit` takes. Raises `UnsupportedError` if there is none."""
         raise NotImplementedError
 
@@ -289,7 +302,7 @@ class Emitter(SizeWriter):
         return (self._as_view(node) if node.results else None) or self.emit(node)
 
     def _call(self, op: Call, node: Node) -> list[MlirTensor]:
-        module, callee = self.b.module, type(self)(self.b.module)
+        module, callee = self.b.module, type(self)(self.b.module, self.options)
         callee.size_carriers, callee.b.locates = {}, False  # Only the calls have locations.
         arguments = callee.arguments(op.body.inputs)
         callee.measure(arguments)

@@ -36,6 +36,7 @@ from rushlight.passes.rewrite import Replacement
 from rushlight.targets.mlir import legal, partial_ops
 from rushlight.targets.mlir.emitter import DeferredView
 from rushlight.targets.mlir.narrow_products import with_narrow_products
+from rushlight.targets.mlir.options import MlirOptions
 from rushlight.targets.mlir.printer import ModuleText, Ssa, dense, is_static, listed, region, types
 from rushlight.targets.mlir.searching import Searching
 from rushlight.targets.mlir.sizes import MlirTensor
@@ -129,16 +130,15 @@ def _fused_groups(graph: Graph) -> dict[Node, list[Node]]:
 
 
 class Linalg(Searching):
-    title = "linalg"
+    title, alias_mark = "linalg", "iree.abi.output = {} : index"
 
-    def __init__(self, module: ModuleText) -> None:
-        super().__init__(module)
+    def __init__(self, module: ModuleText, options: MlirOptions) -> None:
+        super().__init__(module, options)
         self._groups: dict[Node, list[Node]] = {}
 
-    @classmethod
-    def legalise(cls, graph: Graph) -> Graph:
+    def legalise(self, graph: Graph) -> Graph:
         graph = with_narrow_products(graph)
-        return partial_ops.with_total_ops(legal.legalised(graph, cls.title, _claims, _lower))
+        return partial_ops.with_total_ops(legal.legalised(graph, self.title, _claims, _lower))
 
     def run(self, graph: Graph, operands: Sequence[MlirTensor]) -> list[MlirTensor]:
         self._groups |= _fused_groups(graph)

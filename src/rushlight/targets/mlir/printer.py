@@ -218,12 +218,18 @@ class OpBuilder:
         self.several(f"{name} {listed(values)} : {types(values)}" if values else name)
 
     def function(
-        self, arguments: Sequence[Ssa], results: Sequence[Ssa], names: Sequence[str] = ()
+        self,
+        arguments: Sequence[Ssa],
+        results: Sequence[Ssa],
+        names: Sequence[str] = (),
+        attributes: Sequence[Sequence[str]] = (),
     ) -> list[str]:
         """End the function, and give the text that follows its name."""
         self.source = None
         self.end("return", results)
         labels = [f" loc({string(name)})" for name in names] or [""] * len(arguments)
+        for k, marks in enumerate(attributes):
+            labels[k] = f" {{{listed(marks)}}}" * bool(marks) + labels[k]
         labelled = zip(arguments, labels, strict=True)
         listing = listed(f"{x}: {x.type}{label}" for x, label in labelled)
         return [f"({listing}) -> ({types(results)}) {{\n", *self._block.pieces(), "}\n"]

@@ -116,13 +116,12 @@ def _padding(before: Shape, after: Shape) -> str:
 
 
 class StableHlo(Emitter):
-    title = "StableHLO"
+    title, alias_mark = "StableHLO", "tf.aliasing_output = {} : i32"
     signless = False
 
-    @classmethod
-    def legalise(cls, graph: Graph) -> Graph:
+    def legalise(self, graph: Graph) -> Graph:
         graph = with_narrow_products(graph)
-        return partial_ops.with_total_ops(legal.legalised(graph, cls.title, _claims, _lower))
+        return partial_ops.with_total_ops(legal.legalised(graph, self.title, _claims, _lower))
 
     def _op(
         self, name: str, operands: Sequence[Ssa], like: MlirTensor | Value, /, **properties: object

@@ -11,6 +11,7 @@ from rushlight.ir import primitives as p
 from rushlight.targets.mlir import printer
 from rushlight.targets.mlir.arith import Scalars
 from rushlight.targets.mlir.emitter import DeferredView, Emitter
+from rushlight.targets.mlir.options import MlirOptions
 from rushlight.targets.mlir.printer import ModuleText, Ssa, dense, element_type, extents, listed
 from rushlight.targets.mlir.sizes import MlirTensor, SizeFunction
 
@@ -42,8 +43,8 @@ def _typed(keyword: str, operands: Sequence[Ssa]) -> str:
 
 
 class TensorOps(Emitter):
-    def __init__(self, module: ModuleText) -> None:
-        super().__init__(module)
+    def __init__(self, module: ModuleText, options: MlirOptions) -> None:
+        super().__init__(module, options)
         self.scalars = Scalars(self.b)
         self._scalar_values: dict[Value, Ssa] = {}
         """The values of rank 0 that are also at hand as scalars."""

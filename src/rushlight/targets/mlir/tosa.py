@@ -26,6 +26,7 @@ from rushlight.passes.expansions.doubling import LONGEST_AXIS
 from rushlight.targets.mlir import printer, tosa_forms
 from rushlight.targets.mlir.emitter import Axes, DeferredView, Emitter, conversion_steps, long_axes
 from rushlight.targets.mlir.narrow_products import NarrowConvolution, NarrowMatmul
+from rushlight.targets.mlir.options import MlirOptions
 from rushlight.targets.mlir.printer import ModuleText, Ssa, dense, integers, is_static
 from rushlight.targets.mlir.sizes import MlirTensor, SizeFunction
 from rushlight.targets.mlir.tosa_integers import Clamp, LookUp, Rescale
@@ -65,8 +66,8 @@ def _is_discontinuous(node: Node) -> bool:
 class Tosa(Emitter):
     title, folds_scales = tosa_forms.TITLE, True
 
-    def __init__(self, module: ModuleText) -> None:
-        super().__init__(module)
+    def __init__(self, module: ModuleText, options: MlirOptions) -> None:
+        super().__init__(module, options)
         self._i32_sources: dict[str, MlirTensor] = {}
         """For each i64 tensor that was widened from an i32 one, that i32 tensor."""
         self._sensitive: set[Value] = set()
@@ -81,8 +82,7 @@ class Tosa(Emitter):
                 lacks = "empty tensors" if 0 in value.shape else value.dtype
                 raise UnsupportedError(f"TOSA has no {lacks}, and {label} is {value.type}")
 
-    @classmethod
-    def legalise(cls, graph: Graph) -> Graph:
+    def legalise(self, graph: Graph) -> Graph:
         return tosa_forms.legalise(graph)
 
     def run(self, graph: Graph, operands: Sequence[MlirTensor]) -> list[MlirTensor]:

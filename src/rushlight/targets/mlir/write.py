@@ -1,6 +1,6 @@
 """Writes a Graph as an MLIR module in linalg, StableHLO or TOSA: legalises it, then emits it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -19,6 +19,7 @@ from rushlight.support.dump import Dump
 from rushlight.targets.mlir import legal
 from rushlight.targets.mlir.emitter import Emitter
 from rushlight.targets.mlir.linalg import Linalg
+from rushlight.targets.mlir.options import EntryPoint
 from rushlight.targets.mlir.printer import ModuleText
 from rushlight.targets.mlir.sizes import MlirTensor
 from rushlight.targets.mlir.stablehlo import StableHlo
@@ -27,38 +28,20 @@ from rushlight.targets.mlir.tosa import Tosa
 EMITTERS: dict[str, type[Emitter]] = {"linalg": Linalg, "stablehlo": StableHlo, "tosa": Tosa}
 
 
-def write_mlir(
-    graph: Graph,
-    dialect: str,
-    names: Sequence[str],
-    constants: Sequence[Array] = (),
-    guards: Mapping[Size, str] | None = None,
-    entry: str = "main",
-) -> str:
-    """The graph's first inputs are arguments with these names, and the others are `constants`.
-
-    `guards` are the constraints that a call must not make negative, each with its meaning.
-    """
+def write_mlir(graph: Graph, dialect: str, entry: EntryPoint | None = None) -> str:
+    entry = entry or EntryPoint.numbered(len(graph.inputs))
     with reproducing(write_again, graph, Layout.dense(graph.inputs, graph.outputs), dialect):
-        return _written(graph, dialect, names, constants, guards or {}, entry, Dump())
+        return _written(graph, dialect, entry, Dump())
 
 
 def write_again(graph: Graph, _: Layout, dialect: str) -> str:
     """The entry point that a reproducer script calls."""
-    names = [f"x{k}" for k in range(len(graph.inputs))]
-    return _written(graph, dialect, names, (), {}, "main", Dump(wanted=False))
+    return _written(graph, dialect, EntryPoint.numbered(len(graph.inputs)), Dump(wanted=False))
 
 
-def _written(
-    graph: Graph,
-    dialect: str,
-    names: Sequence[str],
-    constants: Sequence[Array],
-    guards: Mapping[Size, str],
-    entry: str,
-    dump: Dump,
-) -> str:
-    emitter = EMITTERS[dialect](module := ModuleText())
+def _written(graph: Graph, dialect: str, entry: EntryPoint, dump: Dump) -> str:
+    emitter = EMITTERS[dialect](module := ModuleText(), entry.options)
+    names, constants, guards = entry.arguments, entry.constants, entry.guards
     given = graph.inputs[: len(names)]
     module.comments += [f"{name}: {value.type}" for name, value in zip(names, given, strict=True)]
     module.comments += [f"requires {text}" for text in guards.values()]
@@ -75,7 +58,8 @@ def _written(
         if symbols(constraint) <= readable and fits_64_bits(constraint):
             emitter.require(constraint, text)
     results = emitter.run(graph, [*arguments, *map(emitter.constant, constants)])
-    module.add_entry(entry, emitter.b.function(arguments, results, names))
+    marks = emitter.argument_attributes(entry, arguments)
+    module.add_entry(entry.name, emitter.b.function(arguments, results, names, marks))
     return dump.stage(dialect, str(module), suffix="mlir")
 
 
