@@ -6,7 +6,7 @@ the ops that read it fold into their own indexing where the dialect lets them.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, TypeAlias
 
@@ -85,6 +85,8 @@ class Emitter(SizeWriter):
     def __init__(self, module: ModuleText, options: MlirOptions) -> None:
         super().__init__(module)
         self.options = options
+        self.mutated: Collection[int] = ()
+        """The positions of the entry point's arguments that the program writes to."""
         self.views: dict[Value, DeferredView] = {}
         self._depth = 0
         """How many graphs are being emitted: more than one within a branch or a loop."""

@@ -14,6 +14,7 @@ from rushlight.ir.reproducers import reproducing
 from rushlight.ir.sizes import fits_64_bits, minimum, substitute, symbols
 from rushlight.ir.verify import verify
 from rushlight.passes.integer_products import recognise_integer_products
+from rushlight.passes.scatters import with_slice_scatters
 from rushlight.passes.simplify import simplify
 from rushlight.support.dump import Dump
 from rushlight.targets.mlir import legal
@@ -48,6 +49,7 @@ def _written(graph: Graph, dialect: str, entry: EntryPoint, dump: Dump) -> str:
     emitter.check_signature(graph, names)
     graph = dump.stage("graph", verify(_with_small_constants(graph, constants, emitter)))
     graph = dump.stage("simplify", verify(simplify(legal.without_checks(graph))))
+    graph, emitter.mutated = with_slice_scatters(graph), entry.aliases.keys()
     graph = dump.stage("legalise", verify(emitter.legalise(recognise_integer_products(graph))))
 
     arguments = emitter.arguments(given)
