@@ -69,8 +69,8 @@ def _through_view(node: Node) -> dict[Node, Maker]:
         return {}
 
     def scatter(old: Node) -> Maker:
-        assert isinstance(inner := old.op, p.Scatter)
-        view = old.results[0].shape
+        inner, view = old.op, old.results[0].shape
+        assert isinstance(inner, p.Scatter)
         outer = dict(zip(_long(view), long, strict=True))
 
         def make(operands: Sequence[Value]) -> list[Value]:
