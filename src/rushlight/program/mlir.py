@@ -26,6 +26,7 @@ from rushlight.program.snapshot import Held, Snapshot
 from rushlight.support.collector import compiling
 from rushlight.support.files import is_same, replacing, with_companion
 from rushlight.targets.mlir.options import EntryPoint, MlirOptions
+from rushlight.targets.mlir.portable import check_version, portable_artifact
 from rushlight.targets.mlir.write import EMITTERS, write_mlir
 
 _INLINE = "; or keep the weights in the text, with --inline-weights or to_mlir"
@@ -73,6 +74,17 @@ def to_text(
     if options.drop_empty:
         graph, point = _without_empty_tensors(graph, point)
     return write_mlir(graph, dialect, point)
+
+
+def to_module(
+    snapshot: Snapshot, dialect: str, with_weights: bool, settings: Mapping[str, Any]
+) -> str | bytes:
+    """The text, or a portable artifact if the options name a version."""
+    _check_dialect(dialect)
+    if (version := MlirOptions.parse(dialect, settings).version) is not None:
+        check_version(version)
+    text = to_text(snapshot, dialect, with_weights, settings=settings)
+    return text if version is None else portable_artifact(text, version)
 
 
 def _without_empty_tensors(graph: Graph, entry: EntryPoint) -> tuple[Graph, EntryPoint]:
@@ -182,8 +194,8 @@ def save(snapshot: Snapshot, path: Path, dialect: str, settings: Mapping[str, An
         writing = stack.enter_context(ThreadPoolExecutor(1)).submit(
             safetensors.numpy.save_file, tensors, weights_file, metadata
         )
-        text = to_text(snapshot, dialect, with_weights=False, settings=settings)
-        text_file.write_text(text, encoding="ascii")
+        module = to_module(snapshot, dialect, with_weights=False, settings=settings)
+        text_file.write_bytes(module.encode("ascii") if isinstance(module, str) else module)
         try:
             writing.result()
         except safetensors.SafetensorError as error:

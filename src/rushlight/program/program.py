@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
 from rushlight.errors import InputError
 from rushlight.ir import Graph
@@ -84,9 +84,18 @@ class Program:
         args, kwargs = ((), given) if isinstance(given, Mapping) else (given, {})
         return self._snapshot.nesting.flatten(args, self._with_constants(args, kwargs))
 
-    def to_mlir(self, dialect: str, **options: Any) -> str:
-        """A module in "linalg", "stablehlo", "tosa" or "torch", with the weights in it."""
-        return mlir.to_text(self._snapshot, dialect, with_weights=True, settings=options)
+    @overload
+    def to_mlir(self, dialect: str, *, version: None = None, **options: Any) -> str: ...
+
+    @overload
+    def to_mlir(self, dialect: str, *, version: str, **options: Any) -> bytes: ...
+
+    def to_mlir(self, dialect: str, **options: Any) -> str | bytes:
+        """A module in "linalg", "stablehlo", "tosa" or "torch", with the weights in it.
+
+        It is text, or with a `version` of StableHLO the bytes of a portable artifact.
+        """
+        return mlir.to_module(self._snapshot, dialect, with_weights=True, settings=options)
 
     def save_mlir(self, path: str | os.PathLike[str], dialect: str, **options: Any) -> None:
         """Write a module whose weights are arguments, and them to a .safetensors beside it.

@@ -96,6 +96,18 @@ class Emitter(SizeWriter):
     def check_signature(self, graph: Graph, names: Sequence[str]) -> None:
         """Raises `UnsupportedError` for an argument or a result that the dialect cannot have."""
 
+    def place(self, graph: Graph, entry: EntryPoint) -> Collection[int]:
+        """Decides on which devices the inputs lie. Gives the positions of those that the user has
+        placed, which the passes must not fold away."""
+        return ()
+
+    def weight(self, position: int, array: Array) -> MlirTensor:
+        """The input at this position, which is written in the text."""
+        return self.constant(array)
+
+    def result_attributes(self, entry: EntryPoint, count: int) -> list[list[str]]:
+        return []
+
     def argument_attributes(
         self, entry: EntryPoint, arguments: Sequence[MlirTensor]
     ) -> list[list[str]]:

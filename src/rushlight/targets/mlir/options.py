@@ -22,6 +22,14 @@ class MlirOptions:
     """The level that the module must fit. Without one, it fits 8k as far as it can."""
     drop_empty: bool = _option(False, bool, "tosa")
     """Whether to leave out the arguments and results that have no elements."""
+    mesh: Mapping[str, int] | None = _option(None, Mapping, "stablehlo")
+    """The size of each axis of the device mesh."""
+    shardings: Mapping[str, Any] | None = _option(None, Mapping, "stablehlo")
+    """A partition spec for each pattern of the names of arguments and weights."""
+    bounded: bool = _option(False, bool, "stablehlo")
+    """Whether dynamic sizes carry their bounds, and the module computes at those bounds."""
+    version: str | None = _option(None, str, "stablehlo")
+    """The version of StableHLO for which to write a portable artifact, in place of text."""
 
     @staticmethod
     def parse(dialect: str, given: Mapping[str, Any]) -> MlirOptions:
@@ -34,6 +42,8 @@ class MlirOptions:
                 raise InputError(f"the option {name!r} takes a {kind.__name__}, not {value!r}")
             if value is not known[name].default and dialect not in dialects:
                 raise InputError(f"the option {name!r} is for {' and '.join(dialects)} alone")
+        if given.get("shardings") is not None and given.get("mesh") is None:
+            raise InputError("shardings need a mesh, such as mesh={'model': 2}")
         return MlirOptions(**given)
 
 

@@ -140,6 +140,8 @@ class Block:
 class ModuleText:
     def __init__(self) -> None:
         self.comments: list[str] = []
+        self.attributes: list[str] = []
+        """If there are none, the module is left implicit."""
         self.functions: list[Sequence[str]] = []
         """Each function's text in pieces, since one may hold gigabytes."""
         self.function_names: dict[tuple[str, ...], str] = {}
@@ -162,7 +164,10 @@ class ModuleText:
     def __str__(self) -> str:
         comments = [f"// {line.encode('unicode_escape').decode()}\n" for line in self.comments]
         aliases = [f"{name} = {text}\n" for text, name in self._aliases.items()]
-        return "".join([*comments, *aliases, *itertools.chain(*self.functions)])
+        body = [*itertools.chain(*self.functions)]
+        if self.attributes:
+            body = [f"module attributes {{{listed(self.attributes)}}} {{\n", *body, "}\n"]
+        return "".join([*comments, *aliases, *body])
 
 
 class OpBuilder:
@@ -223,6 +228,7 @@ class OpBuilder:
         results: Sequence[Ssa],
         names: Sequence[str] = (),
         attributes: Sequence[Sequence[str]] = (),
+        result_attributes: Sequence[Sequence[str]] = (),
     ) -> list[str]:
         """End the function, and give the text that follows its name."""
         self.source = None
@@ -232,7 +238,10 @@ class OpBuilder:
             labels[k] = f" {{{listed(marks)}}}" * bool(marks) + labels[k]
         labelled = zip(arguments, labels, strict=True)
         listing = listed(f"{x}: {x.type}{label}" for x, label in labelled)
-        return [f"({listing}) -> ({types(results)}) {{\n", *self._block.pieces(), "}\n"]
+        returned = [x.type for x in results]
+        for k, marks in enumerate(result_attributes):
+            returned[k] += f" {{{listed(marks)}}}" * bool(marks)
+        return [f"({listing}) -> ({listed(returned)}) {{\n", *self._block.pieces(), "}\n"]
 
     @contextlib.contextmanager
     def block(self, isolated: bool = False) -> Iterator[Block]:

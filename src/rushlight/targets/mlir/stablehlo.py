@@ -11,20 +11,21 @@ from collections.abc import Sequence
 import numpy as np
 
 from rushlight import ops
-from rushlight.ir import Array, DType, Graph, Node, Shape, Size, TensorType, Value, apply
+from rushlight.ir import Array, DType, Graph, Node, Shape, Size, TensorType, Value
 from rushlight.ir import primitives as p
 from rushlight.ir.composites import Sort
-from rushlight.ir.control import Call, Control, If, While
-from rushlight.ir.effects import AsSize, CustomOp
+from rushlight.ir.control import Call, If, While
+from rushlight.ir.effects import CustomOp
 from rushlight.ir.fourier import Fourier
-from rushlight.ir.pointwise import Bitcast, Convert, Map, Pointwise, Select
-from rushlight.ir.sizes import clamp, maximum
-from rushlight.passes.expansions import indexed, sorting, windows
-from rushlight.passes.rewrite import Replacement
-from rushlight.targets.mlir import legal, partial_ops, printer
-from rushlight.targets.mlir.emitter import DeferredView, Emitter, conversion_steps
-from rushlight.targets.mlir.narrow_products import with_narrow_products
+from rushlight.ir.pointwise import Bitcast, Convert, Map, Select
+from rushlight.ir.sizes import clamp, known_le, maximum
+from rushlight.targets.mlir import printer, stablehlo_forms
+from rushlight.targets.mlir.collectives import CrossReplica, ReplicaId, replica_count
+from rushlight.targets.mlir.emitter import DeferredView, conversion_steps
+from rushlight.targets.mlir.padding import ScatterOrDrop, SetSizes
 from rushlight.targets.mlir.printer import Ssa, dense, integers, is_static, listed, region, string
+from rushlight.targets.mlir.shardings import Mesh, Sharded
+from rushlight.targets.mlir.size_bounds import bound, require_bound
 from rushlight.targets.mlir.sizes import MlirTensor, SizeFunction
 
 _ELEMENTWISE_OPS = {
@@ -48,59 +49,6 @@ stablehlo.xor, stablehlo.not, stablehlo.shift_left, stablehlo.floor, stablehlo.c
 stablehlo.log, stablehlo.tanh, stablehlo.tan and stablehlo.atan2."""
 
 
-def _has_fixed_steps(op: p.Windowed) -> bool:
-    window = op.window if isinstance(op, p.ReduceWindow) else ()
-    groups = (op.groups,) if isinstance(op, p.Convolution) else ()
-    return is_static(op.strides + op.dilations + window + groups)
-
-
-class _ScaledInverse(Fourier):
-    """An inverse transform that is divided by its length, as StableHLO's is."""
-
-
-def _claims(node: Node) -> bool:
-    match node.op:
-        case Map("erf" | "trunc"):
-            return False
-        case Sort(count, descending):
-            x = node.operands[0]
-            return x.dtype in (DType.i32, DType.i64) and not descending and count == x.shape[-1]
-        case p.UpdateSlice(steps=steps):
-            return set(steps) <= {1}
-        case p.Scatter():
-            return indexed.is_clamped(node)
-        case Fourier(length, is_inverse=is_inverse):
-            return isinstance(length, int) and (
-                not is_inverse or isinstance(node.op, _ScaledInverse)
-            )
-        case p.Windowed() as op:
-            return _has_fixed_steps(op) and is_static(op.before + op.after)
-    sources = p.Constant | p.Iota | p.SizeValue | AsSize
-    return isinstance(node.op, sources | Pointwise | p.Movement | p.Reduce | p.Matmul | Control)
-
-
-def _lower(node: Node) -> Replacement:
-    if isinstance(node.op, p.Windowed) and _has_fixed_steps(node.op):
-        return windows.padded_first(node.op, *node.operands)
-    if isinstance(op := node.op, Fourier) and isinstance(op.length, int):
-        return ops.mul(
-            apply(_ScaledInverse(op.length, op.is_real, True), *node.operands), op.length
-        )
-    if isinstance(op := node.op, Sort):
-        (x,) = node.operands
-        if op.count == x.shape[-1]:
-            return sorting.integer_keys(op, _with_one_zero(x) if x.dtype.is_float else x)
-        return ops.slice_axis(apply(Sort(x.shape[-1], op.descending), x), -1, 0, op.count)
-    return legal.expanded(node, loops=True)
-
-
-def _with_one_zero(x: Value) -> Value:
-    """`x` with its negative zeros made positive. XLA would drop an addition of zero."""
-    x = ops.widen(x)
-    bits = ops.bitcast(x, DType.i64 if x.dtype is DType.f64 else DType.i32)
-    return ops.select(ops.eq(bits, bits.dtype.limits[0]), 0.0, x)
-
-
 def _struct_attribute(name: str, **fields: object) -> str:
     """An attribute such as `#stablehlo.dot<...>`, which leaves out its empty lists."""
     return f"{name}<{listed(f'{k} = {v}' for k, v in fields.items() if v != [])}>"
@@ -115,13 +63,28 @@ def _padding(before: Shape, after: Shape) -> str:
     return f"dense<{pairs}> : tensor<{len(pairs)}x2xi64>"
 
 
-class StableHlo(Emitter):
+class StableHlo(Sharded):
     title, alias_mark = "StableHLO", "tf.aliasing_output = {} : i32"
     signless = False
 
     def legalise(self, graph: Graph) -> Graph:
-        graph = with_narrow_products(graph)
-        return partial_ops.with_total_ops(legal.legalised(graph, self.title, _claims, _lower))
+        graph = stablehlo_forms.legalised(graph, self.options.bounded)
+        replicas, partitions = replica_count(graph), Mesh(self.options.mesh or {}).devices
+        if replicas > 1 or self.options.mesh is not None:
+            counts = {"num_partitions": partitions, "num_replicas": replicas}
+            self.b.module.attributes += [f"mhlo.{key} = {n} : i32" for key, n in counts.items()]
+        return graph
+
+    def check_signature(self, graph: Graph, names: Sequence[str]) -> None:
+        for name, x in zip(names if self.options.bounded else (), graph.inputs, strict=False):
+            for axis, size in enumerate(x.shape):
+                require_bound(size, f"{name}.shape[{axis}]", "give its Dim a max")
+
+    def type(self, dtype: DType, shape: Shape) -> str:
+        if not self.options.bounded or is_static(shape):
+            return super().type(dtype, shape)
+        limits = listed("?" if isinstance(size, int) else bound(size) for size in shape)
+        return f"{super().type(dtype, shape)[:-1]}, #stablehlo.bounds<{limits}>>"
 
     def _op(
         self, name: str, operands: Sequence[Ssa], like: MlirTensor | Value, /, **properties: object
@@ -142,6 +105,9 @@ class StableHlo(Emitter):
 
     def as_size(self, x: MlirTensor) -> Ssa:
         return x
+
+    def _size_value(self, size: Size) -> MlirTensor:
+        return self.tensor(self.size(size), DType.i64, ())
 
     def _shape(self, shape: Sequence[Size]) -> MlirTensor:
         if is_static(shape):
@@ -191,7 +157,22 @@ class StableHlo(Emitter):
         shape = [x.shape[axis] for axis in order]
         return self.generic("stablehlo.transpose", [x], x.dtype, shape, permutation=integers(order))
 
+    def _set_sizes(self, x: MlirTensor, shape: Shape) -> MlirTensor:
+        for axis, size in enumerate(shape):
+            if size != x.shape[axis]:
+                length = (
+                    self.constant(np.asarray(size, np.int32)) if isinstance(size, int) else None
+                )
+                operands = [x, length or self._convert(self._size_value(size), DType.i32)]
+                sizes = ops.replaced(x.shape, axis, size)
+                x = self.generic(
+                    "stablehlo.set_dimension_size", operands, x.dtype, sizes, dimension=axis
+                )
+        return x
+
     def broadcast(self, view: DeferredView, shape: Shape) -> MlirTensor:
+        if self.options.bounded and not is_static(shape):  # It carries a size to a composite.
+            return self._set_sizes(self.broadcast(view, tuple(map(bound, shape))), shape)
         spare = [axis for axis in range(len(shape)) if axis not in view.axes]
         if len(view.axes) > len(shape):
             view = DeferredView.of(self.arranged(view, view.spanned), view.spanned)
@@ -257,7 +238,9 @@ class StableHlo(Emitter):
             case Bitcast():
                 return make("stablehlo.bitcast_convert")
             case p.SizeValue(size):
-                return self.tensor(self.size(size), DType.i64, ())
+                return self._size_value(size)
+            case SetSizes(shape):
+                return self._set_sizes(operands[0], shape)
             case p.Slice() as op:
                 return self._slice(op, operands[0], result)
             case p.UpdateSlice(starts):
@@ -276,6 +259,19 @@ class StableHlo(Emitter):
                     return make("stablehlo.dynamic_pad", *map(self._shape, (low, high, zeros)))
                 pads = _arrays(edge_padding_low=low, edge_padding_high=high, interior_padding=zeros)
                 return make("stablehlo.pad", **pads)
+            case ReplicaId():
+                return make("stablehlo.replica_id")
+            case CrossReplica(exchange) as op:
+                (name, properties), how = op.spelling(), exchange.reduction
+                body = [self._combiner_region(how, result.dtype)] if how else []
+                return self.generic(name, operands, result.dtype, result.shape, *body, **properties)
+            case p.Scan(combiner, axis):
+                # XLA recognises a window as long as its axis, and does linear work for it.
+                ones, zeros = ((n,) * (result.rank - axis) for n in (1, 0))
+                window = (result.shape[axis], *ones[1:])
+                before = (result.shape[axis] - 1, *zeros[1:])
+                sliding = p.ReduceWindow(ones, ones, before, zeros, window, combiner)
+                return self._reduce(sliding, operands[0], result.shape)
             case p.Reduce() | p.ReduceWindow() as op:
                 return self._reduce(op, operands[0], result.shape)
             case p.Matmul():
@@ -410,7 +406,21 @@ class StableHlo(Emitter):
         operands.append(self._shape(taken))
         return self._op("stablehlo.dynamic_gather", operands, result, dimension_numbers=numbers)
 
+    def _one_update(
+        self, axes: Sequence[int], x: Value, update: Value, *indices: Value
+    ) -> MlirTensor:
+        """A scatter to one place, as when a cache takes a token."""
+        starts = dict(zip(axes, (self.shaped(index, ()) for index in indices), strict=True))
+        shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+        operands = [self.materialise(x), self.shaped(update, shape)]
+        corner = [starts.get(axis) or self.size(0) for axis in range(x.rank)]
+        return self._op("stablehlo.dynamic_update_slice", [*operands, *corner], x)
+
     def _scatter(self, op: p.Scatter, x: Value, updates: Value, *indices: Value) -> MlirTensor:
+        has_room = all(known_le(1, x.shape[axis]) for axis in op.axes)
+        overwrites = op.combiner is None and not isinstance(op, ScatterOrDrop)
+        if overwrites and has_room and indices[0].type.count == 1:
+            return self._one_update(op.axes, x, updates, *indices)
         numbers = _struct_attribute(
             "#stablehlo.scatter",
             update_window_dims=list(range(indices[0].rank, updates.rank)),
@@ -456,7 +466,7 @@ class StableHlo(Emitter):
         self, op: CustomOp, operands: Sequence[MlirTensor], results: Sequence[Value]
     ) -> list[Ssa]:
         """Results of dynamic size need their shapes as further operands, until they are refined."""
-        dynamic = not all(is_static(x.shape) for x in results)
+        dynamic = not (self.options.bounded or all(is_static(x.shape) for x in results))
         given = [*operands, *(self._shape(x.shape) for x in results if dynamic)]
         places = f"dense<{[*range(len(operands), len(given))]}> : tensor<{len(results)}xi64>"
         notes = [

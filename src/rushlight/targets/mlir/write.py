@@ -1,6 +1,6 @@
 """Writes a Graph as an MLIR module in linalg, StableHLO or TOSA: legalises it, then emits it."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -47,7 +47,8 @@ def _written(graph: Graph, dialect: str, entry: EntryPoint, dump: Dump) -> str:
     module.comments += [f"{name}: {value.type}" for name, value in zip(names, given, strict=True)]
     module.comments += [f"requires {text}" for text in guards.values()]
     emitter.check_signature(graph, names)
-    graph = dump.stage("graph", verify(_with_small_constants(graph, constants, emitter)))
+    placed = emitter.place(graph, entry)
+    graph = dump.stage("graph", verify(_with_small_constants(graph, constants, emitter, placed)))
     graph = dump.stage("simplify", verify(simplify(legal.without_checks(graph))))
     graph, emitter.mutated = with_slice_scatters(graph), entry.aliases.keys()
     graph = dump.stage("legalise", verify(emitter.legalise(recognise_integer_products(graph))))
@@ -59,9 +60,13 @@ def _written(graph: Graph, dialect: str, entry: EntryPoint, dump: Dump) -> str:
     for constraint, text in guards.items():
         if symbols(constraint) <= readable and fits_64_bits(constraint):
             emitter.require(constraint, text)
-    results = emitter.run(graph, [*arguments, *map(emitter.constant, constants)])
-    marks = emitter.argument_attributes(entry, arguments)
-    module.add_entry(entry.name, emitter.b.function(arguments, results, names, marks))
+    weights = [emitter.weight(k, array) for k, array in enumerate(constants, len(names))]
+    results = emitter.run(graph, [*arguments, *weights])
+    marks = (
+        emitter.argument_attributes(entry, arguments),
+        emitter.result_attributes(entry, len(results)),
+    )
+    module.add_entry(entry.name, emitter.b.function(arguments, results, names, *marks))
     return dump.stage(dialect, str(module), suffix="mlir")
 
 
@@ -86,13 +91,17 @@ def _require_relations(
             emitter.require(minimum(gap, -gap), f"{given} == {size}")
 
 
-def _with_small_constants(graph: Graph, constants: Sequence[Array], emitter: Emitter) -> Graph:
+def _with_small_constants(
+    graph: Graph, constants: Sequence[Array], emitter: Emitter, placed: Collection[int]
+) -> Graph:
     """Inlines positions and masks, which the passes learn from, and a quantised model's scales and
     biases if the dialect works those into integers. Weights would only slow the passes."""
     has_levels = any(x.dtype in LEVELS for node in graph.nodes for x in node.operands)
     inputs = [Value(value.type) for value in graph.inputs]
     operands = inputs.copy()
     for k, array in enumerate(constants, len(inputs) - len(constants)):
+        if k in placed:
+            continue
         is_vector = array.squeeze().ndim < 2 and array.dtype != np.int8
         if inputs[k].dtype is DType.i64 or (is_vector and has_levels and emitter.folds_scales):
             operands[k] = ops.constant(array)

@@ -416,6 +416,16 @@ def counts_each_id_of_a_bag() -> bool:
         return bool(backward(grad, ids, bags, sizes, sizes, 2, True, 0, None)[1] == 1)
 
 
+def process_group(name: Any) -> Any:
+    """The group that a functional collective names or holds, if it exists."""
+    from torch._C._distributed_c10d import _resolve_process_group  # Some builds lack it.
+
+    try:
+        return _resolve_process_group(name) if isinstance(name, str) else name  # type: ignore[arg-type]
+    except RuntimeError:
+        return None
+
+
 def waited_for(result: torch.Tensor) -> Any:
     return torch.ops._c10d_functional.wait_tensor(result)
 

@@ -8,6 +8,7 @@ import torch
 
 from rushlight import ops
 from rushlight.frontend.torch import compat
+from rushlight.frontend.torch.rules.collectives import exchange_of
 from rushlight.frontend.torch.tensors import to_array, to_tensor
 from rushlight.frontend.torch.trace.calls import (
     AtenCall,
@@ -20,6 +21,7 @@ from rushlight.frontend.torch.trace.calls import (
     written_positions,
 )
 from rushlight.ir import Array, DType, Expr, Node, TensorType, Value, make_node
+from rushlight.ir.collectives import Collective
 from rushlight.ir.effects import CustomOp, Extern
 from rushlight.ir.shapes import dense_order
 from rushlight.ir.sizes import hint
@@ -129,13 +131,24 @@ def extern_call(name: str, call: AtenCall, args: Sequence[Any], is_chosen: bool 
             for x, meta in zip(types, metas, strict=True)
         )
     extern = Extern(
-        name, types, on_arrays, not (is_chosen or is_collective(op)), _custom(op, args), on_tensors
+        name,
+        types,
+        on_arrays,
+        not (is_chosen or is_collective(op)),
+        _custom(call, args),
+        on_tensors,
     )
     return make_node(extern, *operands)
 
 
-def _custom(op: compat.OpOverload, args: Sequence[Any]) -> CustomOp | None:
+def _custom(call: AtenCall, args: Sequence[Any]) -> CustomOp | None:
+    op = call.op
     if op.namespace in ("aten", "prims"):
         return None
     library, _, name = str(op).removesuffix(".default").partition(".")
-    return CustomOp(library, name, settings_of(op, args, (Value, Expr)))
+    settings = settings_of(op, args, (Value, Expr))
+    if not is_collective(op):
+        return CustomOp(library, name, settings)
+    named = {x.name: arg for x, arg in zip(compat.schema(op).arguments, args, strict=True)}
+    is_complex = any(x.meta.dtype.is_complex for x in call.results if x)
+    return Collective(library, name, settings, exchange_of(name, named, is_complex))
