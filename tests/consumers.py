@@ -204,14 +204,14 @@ def _tosa_tool(name, *args, folder):
 
 
 def tosa_target(text):
-    """The least that a text's types and shapes call for."""
+    """Level 8k, with the least version and extensions that a text's types and shapes call for."""
     dynamic, wide = "?" in text, re.search(r"tensor<[0-9?x]*i64>", text)
     needs = {"dynamic,shape": dynamic, "int64": wide, "bf16": "bf16>" in text}
     needs |= {"fp8e4m3": "f8E4M3FN>" in text, "fp8e5m2": "f8E5M2>" in text}
     needs |= {"controlflow": "tosa.yield" in text, "fft": "fft2d" in text}
     extensions = ",".join(name for name, needed in needs.items() if needed)
     version = "1.1.draft" if dynamic or wide else "1.0"
-    target = f"specification_version={version} profiles=pro_int,pro_fp level=none"
+    target = f"specification_version={version} profiles=pro_int,pro_fp level=8k"
     return target + f" extensions={extensions}" * bool(extensions)
 
 
@@ -268,7 +268,7 @@ def tosa_reference(text):
         }
         (folder / "test.json").write_text(json.dumps(description))
         _tosa_tool(
-            "tosa_reference_model", "--test_desc=./test.json", "--tosa_level=NONE", folder=folder
+            "tosa_reference_model", "--test_desc=./test.json", "--tosa_level=EIGHTK", folder=folder
         )
         results = (np.load(folder / f"{name}.npy") for name in outputs)
         return [x.view(DType.bf16.numpy) if x.dtype.kind == "V" else x for x in results]

@@ -34,6 +34,13 @@ def run_text(run, *args, like, cut=False):
     ]
 
 
+def run_without_empty_tensors(run, *args, like, cut=False):
+    """`run_text` for a text that was written with `drop_empty`."""
+    args = [x for x in tree_leaves(args) if torch.as_tensor(x).numel()]
+    results = iter(run_text(run, *args, like=[x for x in like if x.numel()], cut=cut))
+    return [next(results) if x.numel() else torch.empty_like(x) for x in like]
+
+
 def check_text(text, dialect, function, *calls, run=None, mutated=(), **tolerances):
     """In each call, one text gives eager's results and the new `mutated` arguments."""
     run = run or consumer(text, dialect)

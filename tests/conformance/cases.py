@@ -34,25 +34,13 @@ class Case(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """`kind` is one of `_WORST_FIRST`. A consumer's fault is one in IREE, XLA or TOSA's tools.
-
-    "empty" is a pass but for the samples that hold an empty tensor, which TOSA cannot.
-    """
+    """`kind` is one of `_WORST_FIRST`. A consumer's fault is one in IREE, XLA or TOSA's tools."""
 
     kind: str
     reason: str = ""
 
 
-_WORST_FIRST = [
-    "crash",
-    "wrong",
-    "error",
-    "consumer",
-    "unsupported",
-    "empty",
-    "pass",
-    "untraceable",
-]
+_WORST_FIRST = ["crash", "wrong", "error", "consumer", "unsupported", "pass", "untraceable"]
 
 
 def run_case(case, most_samples=None, verbose=False):
@@ -64,9 +52,6 @@ def run_case(case, most_samples=None, verbose=False):
         for sample in entries.samples(case.entry, *settings):
             with contextlib.suppress(Exception):  # A sample that eager refuses specifies nothing.
                 prepared.append(runner.prepare(sample))
-        if case.target == "tosa" and any(first.has_empty_tensor for _, first, _ in prepared):
-            prepared = [x for x in prepared if not x[1].has_empty_tensor]
-            runner.outcomes.append(Outcome("empty", "TOSA has no empty tensors"))
         for start in range(0, len(prepared), BATCH):
             runner.run(prepared[start : start + BATCH])
     untried = Outcome("untraceable", "it has no sample that eager runs")

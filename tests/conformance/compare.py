@@ -42,12 +42,6 @@ class Expected:
         is_random = not torch.equal(state, torch.get_rng_state())
         return Expected(name, function, tensors, results, given, is_random)
 
-    @property
-    def has_empty_tensor(self):
-        return any(
-            isinstance(x, torch.Tensor) and not x.numel() for x in self.tensors + self.results
-        )
-
     @functools.cached_property
     def _in_float64(self):
         wide = [_widened(x) for x in copies(self.tensors)]

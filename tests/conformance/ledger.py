@@ -48,20 +48,20 @@ def table(results):
     for case, outcome in sorted(results.items()):
         on_cpu = results.get(case._replace(target="cpu", sizes="static"), Outcome("pass"))
         excused = is_left_out(case.entry) or (case.target != "cpu" and on_cpu.kind != "pass")
-        benign = outcome.kind in ("pass", "empty", "unsupported")
+        benign = outcome.kind in ("pass", "unsupported")
         kind = "left out" if outcome.kind == "untraceable" or (excused and benign) else outcome.kind
         database = "ModuleInfo" if case.entry.startswith("module.") else "OpInfo"
         sweeps[database, *case[:3]][kind] += 1
     lines = [
-        "| Database | Target | Sizes | Dtype | Pass | But for empty samples | Unsupported"
+        "| Database | Target | Sizes | Dtype | Pass | Unsupported"
         " | Consumer's fault | Wrong or crashed | Left out |",
-        "|---" * 10 + "|",
+        "|---" * 9 + "|",
     ]
     for sweep, counts in sorted(sweeps.items(), key=lambda item: item[0][0], reverse=True):
         counted = max(counts.total() - counts["left out"], 1)
         share = f"{counts['pass']} ({counts['pass'] / counted:.1%})"
         bad = counts["wrong"] + counts["error"] + counts["crash"]
-        others = (counts[kind] for kind in ("empty", "unsupported", "consumer"))
+        others = (counts[kind] for kind in ("unsupported", "consumer"))
         cells = *sweep, share, *others, bad, counts["left out"]
         lines.append(f"| {' | '.join(map(str, cells))} |")
     return "\n".join(lines)

@@ -9,7 +9,7 @@ import re
 import consumers
 import torch
 import torch.fx.experimental._config as shape_config
-from exporting import run_text
+from exporting import run_text, run_without_empty_tensors
 from lazily import moved, random_steps
 from torch.export import Dim
 from torch.utils._pytree import tree_map_only
@@ -142,7 +142,8 @@ def dialect(functions, target, dynamic, cases):
     program = rushlight.export(exported)
     if not program._snapshot.externs:
         assert str(parse_graph(str(program))) == str(program), "its text does not round-trip"
-    text = program.to_mlir(target.removesuffix("-llvm"))
+    options = {"level": "8k", "drop_empty": True} if target == "tosa" else {}
+    text = program.to_mlir(target.removesuffix("-llvm"), **options)
     consume, snapshot = consumers.consumer(text, target), program._snapshot
     further = [torch.tensor(x.array) for x in snapshot.state]
     further[:0] = [torch.tensor(1)] * snapshot.draws
@@ -158,7 +159,8 @@ def dialect(functions, target, dynamic, cases):
         groups = [case.tensors for case in cases]
         program.specialize(groups)
         like = [torch.as_tensor(x) for case in cases for x in case.results if x is not None]
-        results = iter(run_text(consume, groups, further, like=like, cut=True))
+        run = run_without_empty_tensors if target == "tosa" else run_text
+        results = iter(run(consume, groups, further, like=like, cut=True))
         for case in cases:
             pairs = ((x, x is not None and next(results)) for x in case.results)
             case.check([y if isinstance(x, torch.Tensor) else x and y.item() for x, y in pairs])

@@ -30,5 +30,5 @@ def test_outcomes_are_those_in_the_ledger(sweep, count):
         case = Case(*settings, name)
         outcome, expected = run_case(case, most_samples=3), ledger.expected_kind(known, case)
         # A few samples of an entry in the ledger may well pass.
-        assert outcome.kind in (expected, "pass", "empty", "untraceable"), (case, outcome)
+        assert outcome.kind in (expected, "pass", "untraceable"), (case, outcome)
         assert outcome.kind == "pass" or expected != "pass", (case, outcome)

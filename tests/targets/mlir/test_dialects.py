@@ -239,7 +239,7 @@ def test_a_static_program_is_tosa_1_0_and_runs_on_iree():
         (torch.randn(2, 3, 6, 6), torch.tensor([1, 0, 1], dtype=torch.int32)),
     )
     text = rushlight.export(function, args).to_mlir("tosa")
-    assert tosa_target(text) == "specification_version=1.0 profiles=pro_int,pro_fp level=none"
+    assert tosa_target(text) == "specification_version=1.0 profiles=pro_int,pro_fp level=8k"
     validate_tosa(text)
     check_text(text, "tosa", function, args, run=iree(text, "tosa"))
 
