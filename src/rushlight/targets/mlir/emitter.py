@@ -108,6 +108,9 @@ class Emitter(SizeWriter):
     def result_attributes(self, entry: EntryPoint, count: int) -> list[list[str]]:
         return []
 
+    def check_module(self) -> None:
+        """Raises `UnsupportedError` if the finished module breaks a limit that it must keep."""
+
     def argument_attributes(
         self, entry: EntryPoint, arguments: Sequence[MlirTensor]
     ) -> list[list[str]]:

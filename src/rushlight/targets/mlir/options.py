@@ -44,6 +44,8 @@ class MlirOptions:
                 raise InputError(f"the option {name!r} is for {' and '.join(dialects)} alone")
         if given.get("shardings") is not None and given.get("mesh") is None:
             raise InputError("shardings need a mesh, such as mesh={'model': 2}")
+        if given.get("level") not in (None, "8k", "none"):
+            raise InputError(f"unknown level {given['level']!r}; the levels are '8k' and 'none'")
         return MlirOptions(**given)
 
 

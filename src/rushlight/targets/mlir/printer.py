@@ -145,6 +145,8 @@ class ModuleText:
         self.functions: list[Sequence[str]] = []
         """Each function's text in pieces, since one may hold gigabytes."""
         self.function_names: dict[tuple[str, ...], str] = {}
+        self.misfits: list[str] = []
+        """A line for each op that breaks a limit which the module must keep."""
         self._aliases: dict[str, str] = {}
 
     def add_entry(self, name: str, pieces: Sequence[str]) -> None:

@@ -7,6 +7,7 @@ elementwise ops, and values stay in the layout that made them until an op needs 
 from __future__ import annotations
 
 import functools
+import itertools
 import json
 from collections.abc import Sequence
 
@@ -14,7 +15,7 @@ import numpy as np
 
 from rushlight import ops
 from rushlight.errors import UnsupportedError
-from rushlight.ir import Array, DType, Graph, Node, Number, Shape, Size, Value, sizes
+from rushlight.ir import Array, DType, Graph, Node, Value, sizes
 from rushlight.ir import primitives as p
 from rushlight.ir.composites import ArgReduce
 from rushlight.ir.control import If, While
@@ -22,38 +23,18 @@ from rushlight.ir.effects import CustomOp
 from rushlight.ir.graph import sizes_within
 from rushlight.ir.pointwise import Convert, Map, Pointwise, Select
 from rushlight.ir.readings import readings
-from rushlight.passes.expansions.doubling import LONGEST_AXIS
 from rushlight.targets.mlir import printer, tosa_forms
-from rushlight.targets.mlir.emitter import Axes, DeferredView, Emitter, conversion_steps, long_axes
+from rushlight.targets.mlir.emitter import Axes, DeferredView, conversion_steps, long_axes
 from rushlight.targets.mlir.narrow_products import NarrowConvolution, NarrowMatmul
 from rushlight.targets.mlir.options import MlirOptions
-from rushlight.targets.mlir.printer import ModuleText, Ssa, dense, integers, is_static
-from rushlight.targets.mlir.sizes import MlirTensor, SizeFunction
+from rushlight.targets.mlir.printer import ModuleText, Ssa, integers, is_static
+from rushlight.targets.mlir.sizes import MlirTensor
 from rushlight.targets.mlir.tosa_integers import Clamp, LookUp, Rescale
+from rushlight.targets.mlir.tosa_level import MAX_RANK, LevelChecker
+from rushlight.targets.mlir.tosa_tensors import TosaTensors, i32
+from rushlight.targets.mlir.tosa_windows import is_depthwise
 
-_ELEMENTWISE_OPS = {
-    "min": "tosa.minimum",
-    "max": "tosa.maximum",
-    "eq": "tosa.equal",
-    "lt": "tosa.greater",
-    "le": "tosa.greater_equal",
-    "neg": "tosa.negate",
-    "div": "tosa.intdiv",
-    "shift_left": "tosa.logical_left_shift",
-    "shift_right": "tosa.arithmetic_right_shift",
-}
-"""These keep their names: tosa.add, tosa.sub, tosa.mul, tosa.abs, tosa.floor, tosa.ceil, tosa.pow,
-tosa.exp, tosa.log, tosa.tanh, tosa.erf, tosa.sin, tosa.cos, tosa.rsqrt, tosa.reciprocal and
-tosa.select. Bools take tosa.logical_and, tosa.logical_or, tosa.logical_xor and tosa.logical_not,
-and integers tosa.bitwise_and, tosa.bitwise_or, tosa.bitwise_xor and tosa.bitwise_not."""
 _REDUCTIONS = {"add": "sum", "mul": "product", "and": "all", "or": "any"}
-_SHAPE_OPS = {"div": "div_floor", "rem": "mod"}
-_DIGIT = 256
-_LONGEST_IOTA_CONSTANT = 4096
-
-
-def _i32(number: int) -> str:
-    return f"{number} : i32"
 
 
 def _is_discontinuous(node: Node) -> bool:
@@ -63,13 +44,19 @@ def _is_discontinuous(node: Node) -> bool:
     return isinstance(node.op, Map) and node.op.function in ("floor", "ceil", "eq", "lt", "le")
 
 
-class Tosa(Emitter):
+def _dynamic_inputs(graph: Graph, operands: Sequence[MlirTensor]) -> list[MlirTensor]:
+    """Those of a graph's operands that it reads, that have a dynamic size, and can be compared."""
+    used, pairs = graph.used_values(), zip(graph.inputs, operands, strict=True)
+    return [x for own, x in pairs if own in used and not (is_static(x.shape) or x.dtype.is_float8)]
+
+
+class Tosa(TosaTensors):
     title, folds_scales = tosa_forms.TITLE, True
 
     def __init__(self, module: ModuleText, options: MlirOptions) -> None:
         super().__init__(module, options)
-        self._i32_sources: dict[str, MlirTensor] = {}
-        """For each i64 tensor that was widened from an i32 one, that i32 tensor."""
+        if options.level == "8k":
+            self.b = LevelChecker(module)
         self._sensitive: set[Value] = set()
         """The values that are rounded or compared, by themselves or after further steps."""
 
@@ -80,7 +67,13 @@ class Tosa(Emitter):
         for label, value in labelled:
             if value.dtype in (DType.f64, DType.u64) or 0 in value.shape:
                 lacks = "empty tensors" if 0 in value.shape else value.dtype
-                raise UnsupportedError(f"TOSA has no {lacks}, and {label} is {value.type}")
+                advice = "; drop_empty=True leaves it out" * (0 in value.shape)
+                raise UnsupportedError(f"TOSA has no {lacks}, and {label} is {value.type}{advice}")
+
+    def check_module(self) -> None:
+        if misfits := self.b.module.misfits:
+            listing = "".join(f"\n  {line}" for line in dict.fromkeys(misfits))
+            raise UnsupportedError(f"Rushlight cannot write these in TOSA at level 8k:{listing}")
 
     def legalise(self, graph: Graph) -> Graph:
         return tosa_forms.legalise(graph)
@@ -90,20 +83,42 @@ class Tosa(Emitter):
             is_step = isinstance(node.op, Pointwise | p.Movement)
             passes_on = is_step and node.results[0] in self._sensitive
             self._sensitive.update(node.operands if passes_on or _is_discontinuous(node) else ())
-        results: list[MlirTensor] = []
+        outer, results = self._sized_like, list[MlirTensor]()
+        self._sized_like = self._size_sources(graph, operands)
         for x in super().run(graph, operands):
             # A serialised graph names each result by the op that makes it.
             while x.name in {other.name for other in (*operands, *results)}:
                 x = self._op("tosa.identity", [x], x.shape)
             results.append(x)
+        self._sized_like = outer
         return results
 
-    def _op(
-        self, name: str, operands: Sequence[Ssa], shape: Sequence[Size], **properties: object
-    ) -> MlirTensor:
-        """An op whose result has the dtype of its first operand."""
-        assert isinstance(operands[0], MlirTensor)
-        return self.generic(name, operands, operands[0].dtype, shape, **properties)
+    def _size_sources(self, graph: Graph, operands: Sequence[MlirTensor]) -> list[MlirTensor]:
+        """To copy a size from a tensor takes a pass over it. That is done only if it rids the graph
+        of every shape operator, and only with tensors that the graph reads anyway."""
+        if not (sources := _dynamic_inputs(graph, operands)):
+            return []
+        trial = _WithoutShapeOps(ModuleText(), MlirOptions())
+        trial.measure(arguments := trial.arguments(operands))
+        try:
+            trial.run(graph, arguments)
+        except (_ShapeOpError, UnsupportedError):
+            return []
+        return sources
+
+    def materialise(self, value: Value, order: Sequence[int] | None = None) -> MlirTensor:
+        """A tile or a transpose has the location of the op that it comes from."""
+        reader = self.b.source
+        self.b.source = (value.node and value.node.source) or reader
+        x = super().materialise(value, order)
+        self.b.source = reader
+        return x
+
+    def _as_view(self, node: Node) -> DeferredView | None:
+        """A tensor of too high a rank is reshaped at once, so that no other op works on it."""
+        if isinstance(node.op, p.Reshape) and node.operands[0].rank > MAX_RANK:
+            return DeferredView.of(self.shaped(node.operands[0], node.op.shape))
+        return super()._as_view(node)
 
     def external(
         self, op: CustomOp, operands: Sequence[MlirTensor], results: Sequence[Value]
@@ -117,176 +132,6 @@ class Tosa(Emitter):
             operator_name=printer.string(op.name),
             implementation_attrs=printer.string(json.dumps(json.loads(loose, parse_constant=str))),
         )
-
-    # Sizes, as shapes of rank 1
-
-    def _shape(self, shape: Sequence[Size]) -> Ssa:
-        type = f"!tosa.shape<{len(shape)}>"
-        if is_static(shape):
-            values = f"dense<{list(shape) or ''}> : tensor<{len(shape)}xindex>"
-            return self.b.generic("tosa.const_shape", [], [type], values=values)[0]
-        parts = [*map(self.size, shape)]
-        if len(parts) == 1:
-            return parts[0]
-        return self.b.generic("tosa.concat_shape", parts, [type])[0]
-
-    def size_constant(self, number: int) -> Ssa:
-        return self._shape([number])
-
-    def size_of(self, x: MlirTensor, axis: int) -> Ssa:
-        return self.b.generic("tosa.dim", [x], ["!tosa.shape<1>"], axis=_i32(axis))[0]
-
-    def size_function(self, function: SizeFunction, left: Ssa, right: Ssa) -> Ssa:
-        """Emits tosa.add_shape, tosa.sub_shape, tosa.mul_shape, tosa.div_floor_shape,
-        tosa.mod_shape, tosa.min_shape or tosa.max_shape."""
-        name = f"tosa.{_SHAPE_OPS.get(function, function)}_shape"
-        return self.b.generic(name, [left, right], [left.type])[0]
-
-    def _size_value(self, size: Size) -> MlirTensor:
-        """No op turns a shape into a tensor, so a row of ones is summed."""
-        if isinstance(size, int):
-            return self._filled(size, DType.i32, 1)
-        if not sizes.known_le(0, size):
-            above, below = (self._count(sizes.maximum(x, 0)) for x in (size, -size))
-            return self._function("sub", above, below)
-        return self._count(size)
-
-    def _count(self, size: Size) -> MlirTensor:
-        """A tensor cannot be empty, so this sums one extra element if the size may be zero."""
-        extra = 0 if sizes.known_le(1, size) else 1
-        ones = self.broadcast(DeferredView.of(self._filled(1, DType.i32, 1)), (size + extra,))
-        total = self._op("tosa.reduce_sum", [ones], [1], axis=_i32(0))
-        return self._function("sub", total, extra) if extra else total
-
-    # Making and moving tensors
-
-    def constant(self, array: Array) -> MlirTensor:
-        dtype = DType.of(array)
-        values = f"{dense(array)} : {self.type(dtype, array.shape)}"
-        return self.generic("tosa.const", [], dtype, array.shape, values=values)
-
-    def _filled(self, value: Number, dtype: DType, rank: int) -> MlirTensor:
-        return self.constant(dtype.cast(np.full((1,) * rank, value)))
-
-    def iota(self, count: Size) -> MlirTensor:
-        """A long iota is the sum of its digits, each of which runs along an axis of its own."""
-        most = int(min(sizes.bounds(count)[1], LONGEST_AXIS))
-        if most <= _LONGEST_IOTA_CONSTANT:
-            positions = self.constant(np.arange(most, dtype=np.int32))
-        else:
-            units = [unit for unit in (_DIGIT**k for k in (3, 2, 1, 0)) if unit < most]
-            digits, ones = [], [1] * len(units)
-            for axis, unit in enumerate(units):
-                values = np.arange(0, min(unit * _DIGIT, most), unit, dtype=np.int32)
-                used = sizes.minimum(sizes.ceil_divide(count, unit), len(values))
-                along_axis = [-1 if k == axis else 1 for k in range(len(ones))]
-                digit = self.constant(values.reshape(along_axis))
-                digits.append(self._slice(digit, [0] * len(ones), ops.replaced(ones, axis, used)))
-            grid = functools.reduce(functools.partial(self._function, "add"), digits)
-            positions = self.reshape(grid, (sizes.product(grid.shape),))
-        return self._cast(self._slice(positions, [0], (count,)), DType.i64)
-
-    def reshape(self, x: MlirTensor, shape: Shape) -> MlirTensor:
-        if narrow := self._i32_sources.get(x.name):
-            return self._cast(self.reshape(narrow, shape), x.dtype)
-        return self._op("tosa.reshape", [x, self._shape(shape)], shape)
-
-    def transpose(self, x: MlirTensor, order: Sequence[int]) -> MlirTensor:
-        if narrow := self._i32_sources.get(x.name):
-            return self._cast(self.transpose(narrow, order), x.dtype)
-        shape = [x.shape[k] for k in order]
-        return self._op("tosa.transpose", [x], shape, perms=integers(order, "i32"))
-
-    def broadcast(self, view: DeferredView, shape: Shape) -> MlirTensor:
-        x = self.arranged(view, range(len(shape)))
-        if narrow := self._i32_sources.get(x.name):
-            return self._cast(self.broadcast(DeferredView.of(narrow), shape), x.dtype)
-        times = [size if have == 1 else 1 for have, size in zip(x.shape, shape, strict=True)]
-        return self._op("tosa.tile", [x, self._shape(times)], shape)
-
-    def _slice(self, x: MlirTensor, starts: Sequence[Size], shape: Shape) -> MlirTensor:
-        if shape == x.shape:
-            return x
-        return self._op("tosa.slice", [x, self._shape(starts), self._shape(shape)], shape)
-
-    # Elementwise ops, on operands of one rank
-
-    def _function(self, function: str, *given: MlirTensor | Number) -> MlirTensor:
-        like = next(x for x in reversed(given) if isinstance(x, MlirTensor))
-        dtype, rank = like.dtype, len(like.shape)
-        operands = [x if isinstance(x, MlirTensor) else self._filled(x, dtype, rank) for x in given]
-        columns = zip(*(x.shape for x in operands), strict=True)
-        shape = [next((size for size in column if size != 1), 1) for column in columns]
-        name = _ELEMENTWISE_OPS.get(function, f"tosa.{function}")
-        match function:
-            case "lt" | "le":
-                operands.reverse()
-            case "mul":
-                operands.append(self._filled(0, DType.i8, 1))
-            case "neg":
-                operands += [self._filled(0, dtype, 1)] * 2
-            case "and" | "or" | "xor" | "not":
-                name = f"tosa.{'logical' if dtype is DType.bool else 'bitwise'}_{function}"
-            case "div" if dtype.is_float:
-                return self._function("mul", operands[0], self._function("reciprocal", operands[1]))
-            case "sqrt":
-                return self._function("reciprocal", self._function("rsqrt", like))
-            case "shift_right":
-                return self.generic(name, operands, dtype, shape, round="false")
-        result = DType.bool if function in ("eq", "lt", "le") else dtype
-        return self.generic(name, operands, result, shape)
-
-    def _exact_root(self, x: MlirTensor) -> MlirTensor:
-        rough = self._function("sqrt", x)
-        error = self._function("sub", x, self._function("mul", rough, rough))
-        return self._newton_step(rough, error, self._function("add", rough, rough))
-
-    def _exact_quotient(self, a: MlirTensor, b: MlirTensor) -> MlirTensor:
-        """A product with the reciprocal may fall just short of a whole quotient; this mends it."""
-        rough = self._function("div", a, b)
-        error = self._function("sub", a, self._function("mul", rough, b))
-        return self._newton_step(rough, error, b)
-
-    def _newton_step(self, rough: MlirTensor, error: MlirTensor, slope: MlirTensor) -> MlirTensor:
-        refined = self._function("add", rough, self._function("div", error, slope))
-        finite = self._function("lt", self._function("abs", refined), np.inf)
-        return self._function("select", finite, refined, rough)
-
-    def _shift(self, function: str, x: MlirTensor, count: MlirTensor) -> MlirTensor:
-        last = 8 * x.dtype.bytes - 1
-        kept = self._function("and", count, last)
-        emptied = self._function(function, x, last) if function == "shift_right" else 0
-        shifted = self._function(function, x, kept)
-        return self._function("select", self._function("eq", kept, count), shifted, emptied)
-
-    def _cast(self, x: MlirTensor, dtype: DType) -> MlirTensor:
-        if x.dtype is dtype:
-            return x
-        if narrow := self._i32_sources.get(x.name):
-            return self._cast(self.tensor(narrow, DType.i32, x.shape), dtype)
-        if x.type == self.type(dtype, x.shape):
-            return self.tensor(x, dtype, x.shape)
-        result = self.generic("tosa.cast", [x], dtype, x.shape)
-        if (x.dtype, dtype) == (DType.i32, DType.i64):
-            self._i32_sources[result.name] = x
-        return result
-
-    def _convert(self, x: MlirTensor, target: DType) -> MlirTensor:
-        source = x.dtype
-        if source.is_float and target.is_float:
-            return self._cast(x, target)
-        if target is DType.bool and (source.is_float or source is DType.i64):
-            return self._function("not", self._function("eq", x, 0))
-        if source.is_float:  # A cast would round to the nearest.
-            down, up = (self._function(name, x) for name in ("floor", "ceil"))
-            truncated = self._function("select", self._function("lt", x, 0), up, down)
-            return self._cast(truncated, target)
-        if source.kind == "u" and (target.is_float or target.bytes > source.bytes):
-            wide = DType.i64 if source is DType.u32 else DType.i32
-            x = self._function("and", self._cast(x, wide), source.limits[1])
-        elif DType.i64 in (source, target) or (source is DType.bool and target.is_float):
-            x = self._cast(x, DType.i32)
-        return self._cast(x, target)
 
     def _pointwise(self, node: Node) -> DeferredView:
         result, views = node.results[0], [self.views[x] for x in node.operands]
@@ -340,14 +185,14 @@ class Tosa(Emitter):
             case p.Reverse(axes):
                 reversed_ = self.materialise(x)
                 for axis in axes:
-                    reversed_ = self._op("tosa.reverse", [reversed_], x.shape, axis=_i32(axis))
+                    reversed_ = self._op("tosa.reverse", [reversed_], x.shape, axis=i32(axis))
                 return [reversed_]
             case p.Pad(before, after):
                 amounts = self._shape([n for pair in zip(before, after, strict=True) for n in pair])
                 fill = self._filled(ops.uniform(node.operands[1]) or 0, x.dtype, 1)
                 return [self._op("tosa.pad", [self.materialise(x), amounts, fill], result.shape)]
             case p.Concat(axis):
-                return [self._op("tosa.concat", self.operands(node), result.shape, axis=_i32(axis))]
+                return [self._op("tosa.concat", self.operands(node), result.shape, axis=i32(axis))]
             case p.Gather():
                 index = self.covering(node.operands[1])
                 index = DeferredView(self._cast(index.tensor, DType.i32), index.axes)
@@ -358,7 +203,7 @@ class Tosa(Emitter):
                 return self._reduce(combiner, x, axes)
             case ArgReduce(axis):
                 scores, shape = self.materialise(x), result.shape
-                found = self.generic("tosa.argmax", [scores], DType.i32, shape, axis=_i32(axis))
+                found = self.generic("tosa.argmax", [scores], DType.i32, shape, axis=i32(axis))
                 return [self._cast(found, DType.i64)]
             case tosa_forms.Fft2d():
                 name, settings = (
@@ -397,7 +242,7 @@ class Tosa(Emitter):
         total = view.tensor
         for k, axis in enumerate(view.axes):
             if axis in axes:
-                total = self._op(name, [total], ops.replaced(total.shape, k, 1), axis=_i32(k))
+                total = self._op(name, [total], ops.replaced(total.shape, k, 1), axis=i32(k))
         kept = [axis for axis in range(x.rank) if axis not in axes]
         numbers = {axis: k for k, axis in enumerate(kept)}
         return DeferredView.of(total, view.axes).renumbered(numbers)
@@ -427,6 +272,8 @@ class Tosa(Emitter):
         return [self._filled(zero, dtype, 1), self._filled(0, dtype, 1)]
 
     def _matmul(self, result: Value, left: Value, right: Value) -> DeferredView:
+        if not is_static(left.shape + right.shape):
+            return self._broadcasting_matmul(result, left, right)
         batch, rank = sizes.product(result.shape[:-2]), result.rank
         operands = [self.shaped(x, (batch, *x.shape[-2:])) for x in (left, right)]
         shape = batch, *result.shape[-2:]
@@ -437,6 +284,25 @@ class Tosa(Emitter):
             case [] | [_] as long:
                 return DeferredView.of(product, [next(iter(long), None), rank - 2, rank - 1])
         return DeferredView.of(self.reshape(product, result.shape))
+
+    def _broadcasting_matmul(self, result: Value, *factors: Value) -> DeferredView:
+        """Version 1.1 takes any ranks and broadcasts the batch, so each operand keeps its rank."""
+        matrix, operands = [result.rank - 2, result.rank - 1], []
+        views = [self.views[x] for x in factors]
+        for k, x in enumerate(factors):
+            if any(x.shape[axis] != 1 and axis not in views[k].axes for axis in matrix):
+                views[k] = self.covering(x)
+        rank = max(len(view.axes) for view in views)
+        batch = range(result.rank - 2) if rank >= result.rank else long_axes(result.shape[:-2])
+        axes = [*[None] * (rank - len(batch) - 2), *batch, *matrix]
+        for view in views:
+            needed = [len(axes) - axes.index(axis) for axis in view.spanned]
+            operands.append(self.arranged(view, axes[-max(2, len(view.axes), *needed) :]))
+        batches = itertools.zip_longest(*(x.shape[-3::-1] for x in operands), fillvalue=1)
+        shape = *[b if a == 1 else a for a, b in batches][::-1], *result.shape[-2:]
+        operands += self._zero_points(result)
+        product = self.generic("tosa.matmul", operands, result.dtype, shape)
+        return DeferredView.of(product, axes[-len(shape) :])
 
     def _window_properties(self, op: p.Windowed) -> dict[str, object]:
         pad = (n for pair in zip(op.before, op.after, strict=True) for n in pair)
@@ -465,7 +331,7 @@ class Tosa(Emitter):
         self, op: p.Convolution, result: Value, x: Value, weight: Value, *given: Value
     ) -> DeferredView:
         order = [0, *range(2, x.rank), 1]
-        if tosa_forms.is_depthwise(op, weight):
+        if is_depthwise(op, weight):
             filters = self.materialise(weight, [2, 3, 0, 1])
             shape = *weight.shape[2:], op.groups, weight.shape[0] // op.groups
             name, filters = "tosa.depthwise_conv2d", self.reshaped(filters, shape)
@@ -506,3 +372,17 @@ class Tosa(Emitter):
         name, like = ("tosa.cond_if", node.results) if is_if else ("tosa.while_loop", operands)
         held = self.b.generic(name, operands, self.types_of(like), regions)
         return self.tensors(held[: len(node.results)], node.results)
+
+
+class _ShapeOpError(Exception):
+    pass
+
+
+class _WithoutShapeOps(Tosa):
+    """A trial emitter, which stops at the first shape operator."""
+
+    def _size_sources(self, graph: Graph, operands: Sequence[MlirTensor]) -> list[MlirTensor]:
+        return _dynamic_inputs(graph, operands)
+
+    def size_of(self, x: MlirTensor, axis: int) -> Ssa:
+        raise _ShapeOpError

@@ -67,6 +67,7 @@ def _written(graph: Graph, dialect: str, entry: EntryPoint, dump: Dump) -> str:
         emitter.result_attributes(entry, len(results)),
     )
     module.add_entry(entry.name, emitter.b.function(arguments, results, names, *marks))
+    emitter.check_module()
     return dump.stage(dialect, str(module), suffix="mlir")
 
 
