@@ -69,3 +69,14 @@ def test_a_module_that_needs_shape_ops_copies_no_size_from_data():
 def test_a_long_static_padding_in_a_dynamic_module():
     fixed, calls = torch.randn(3), [(torch.randn(n),) for n in (2, 5)]
     check_export(lambda x: (F.pad(fixed, (300, 1)), F.pad(x, (0, 256))), *calls, dialect="tosa")
+
+
+@pytest.mark.slow
+def test_a_quantised_model_keeps_its_batch_axes():
+    net, x = nn.Sequential(nn.Linear(32, 16), nn.ReLU(), nn.Linear(16, 8)), torch.randn(2, 3, 32)
+    program = rushlight.export(net, (x,), dynamic_shapes=[{0: Dim("b"), 1: Dim("s")}])
+    small = program.quantize("w8a8", [(x,)])
+    text = small.to_mlir("tosa", level="8k")
+    assert "tosa.dim" not in text and "tosa.rescale" in text
+    # A requantised value may differ by one level.
+    check_text(text, "tosa", small.compile(), (x,), (x[:, :2].repeat(2, 1, 1),), atol=1e-2, rtol=0)

@@ -342,3 +342,8 @@ def test_steps_of_sgd_follow_eager():
     traced = make_fx(step)(*first)
     text = rushlight.export(traced, first).to_mlir("tosa", level="8k")
     check_text(text, "tosa", step, first, arguments(step(*first), 0.05))
+
+
+def test_an_fft_too_long_for_a_table_of_roots_needs_no_f64():
+    program = rushlight.export(lambda x: torch.fft.rfft(x).abs(), randn(2**21))
+    validate_tosa(program.to_mlir("tosa", level="8k"))

@@ -94,6 +94,8 @@ def legalise(graph: Graph) -> Graph:
     graph = rewrite(graph, tosa_wide.u64_as_i64)
     graph = simplify(with_narrow_products(simplify(in_integers(graph)), takes_zero_points=True))
     graph = legal.legalised(in_half_types(_with_biases(graph)), TITLE, _claims, _lower)
+    if any(x.dtype is DType.f64 for node in graph.walk() for x in node.results):
+        graph = simplify(demote_floats(graph))  # Expansions use it for accuracy too.
     if any(not is_static(x.shape) for x in graph.inputs) and any(map(_is_wide_pad, graph.walk())):
         graph = legal.legalised(rewrite(graph, _pad_by_concat), TITLE, _claims, _lower)
     graph = simplify(narrow_integers(rewrite(graph, tosa_wide.size_arithmetic)))
@@ -197,6 +199,9 @@ def _lower(node: Node) -> Replacement:
         return None
     operands, dtype = node.operands, node.operands[0].dtype
     match node.op:
+        case Map() if dtype is DType.f64:
+            result = apply(node.op, *(ops.convert(x, DType.f32) for x in operands))
+            return ops.convert(result, node.results[0].dtype)
         case Bitcast(target) if not (dtype.is_float or target.is_float):
             return ops.convert(operands[0], target)
         case ArgReduce(axis, greatest) if dtype.is_float:

@@ -170,14 +170,17 @@ def _sunk_reshape(node: Node) -> Value | None:
         operands = node.operands[:1] if node.results[0].rank == 2 else node.operands
     elif isinstance(node.op, Pointwise):
         operands = node.operands
+    elif isinstance(node.op, Rescale | LookUp | Clamp) and node.results[0].rank > 1:
+        operands = node.operands[:1]
     else:
         return None
     batch = next(filter(None, map(_merged_batch, operands)), None)
     unmerged = [y for x in operands if batch and (y := _unmerged(x, batch))]
     if len(unmerged) < len(operands):
         return None
-    for right in node.operands[len(operands) :]:
-        unmerged.append(ops.broadcast(right, (*unmerged[0].shape[:-2], *right.shape)))
+    for other in node.operands[len(operands) :]:
+        leading = unmerged[0].shape[:-2] if isinstance(node.op, p.Matmul) else ()
+        unmerged.append(ops.broadcast(other, (*leading, *other.shape)))
     return ops.reshape(apply(node.op, *unmerged), node.results[0].shape)
 
 
