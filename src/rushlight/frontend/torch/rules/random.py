@@ -151,4 +151,5 @@ def multinomial(
         return in_order(ops.div(weights, times), count, descending=True)[1]
     totals = ops.scan(ops.convert(weights, DType.f64), "add", weights.rank - 1)
     whole = ops.slice_axis(totals, -1, weights.shape[-1] - 1, 1)
-    return ops.search_sorted(totals, mul(Draws(stream, out.shape).uniform(DType.f64), whole))
+    found = ops.search_sorted(totals, mul(Draws(stream, out.shape).uniform(DType.f64), whole))
+    return ops.minimum(found, weights.shape[-1] - 1)  # TOSA's f32 can round a draw up to 1.
