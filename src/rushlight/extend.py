@@ -1,19 +1,21 @@
 """For other packages: rules for their ops, and targets of their own. See docs/extending.md."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
 from rushlight import ops as _ops
 from rushlight.errors import InputError
 from rushlight.ir import DType, Graph, Node, Primitive, Value
+from rushlight.targets.mlir.options import EntryPoint, MlirOptions
 from rushlight.targets.mlir.write import EMITTERS, write_mlir
-from rushlight.targets.plugins import PRIMITIVES
+from rushlight.targets.plugins import PRIMITIVES, DeviceTarget
 from rushlight.targets.plugins import PluginBase as Target
 
 __all__ = [
     "PRIMITIVES",
     "DType",
+    "DeviceTarget",
     "Graph",
     "Node",
     "Target",
@@ -50,11 +52,16 @@ def name_of(op: Primitive) -> str:
     return op.mnemonic
 
 
-def to_mlir(graph: Graph, dialect: str) -> str:
-    """The graph that a target is handed, as `func.func @main` with the same inputs and outputs."""
+def to_mlir(graph: Graph, dialect: str, aliases: Mapping[int, int] | None = None) -> str:
+    """The graph that a target is handed, as `func.func @main` with the same inputs and outputs.
+
+    Each input in `aliases` is marked as the storage of the output that replaces it.
+    """
     if dialect not in EMITTERS:
         raise InputError(f"unknown dialect {dialect!r}; the dialects are {', '.join(EMITTERS)}")
-    return write_mlir(graph, dialect)
+    options = MlirOptions.parse(dialect, {"donate": bool(aliases)})
+    entry = EntryPoint.numbered(len(graph.inputs), aliases=aliases or {}, options=options)
+    return write_mlir(graph, dialect, entry)
 
 
 def __dir__() -> list[str]:

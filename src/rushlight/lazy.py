@@ -3,7 +3,7 @@ at `mark_step()` or when a value is read."""
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from rushlight.support.collector import uncollected
@@ -22,7 +22,7 @@ __all__ = ["configure", "mark_step", "metrics", "op_by_op", "pending"]
 with compat.needed_by(__name__):
     _libraries = *dispatch.register(), linear.register()
     autocast.allow()
-    for_lazy.allow_fused_optimisers("lazy")
+    for_lazy.allow_in_optimisers("lazy")
 for_lazy.around_conversions(modules.keeping_parameters)
 
 
@@ -65,14 +65,22 @@ def op_by_op() -> Iterator[None]:
         RUNNER.thread.op_by_op = before
 
 
-def pending(*outputs: Any) -> "Program":
+def pending(
+    *outputs: Any,
+    arguments: Mapping[str, Any] | None = None,
+    model: Any = None,
+    optimizer: Any = None,
+) -> "Program":
     """The recorded work that makes these tensors, which stays recorded.
 
-    The program takes no arguments: the tensors that the work starts from are its weights.
+    The program takes `arguments`, which are lazy tensors by name. The other tensors that the work
+    starts from are its weights, with the names that they have in `model` and `optimizer`. If any
+    of the three is given, the tensors that the work writes to are the program's state.
     """
     from rushlight.frontend.torch.lazy.exporting import pending_program
 
-    return pending_program(outputs[0] if len(outputs) == 1 else outputs)
+    results = outputs[0] if len(outputs) == 1 else outputs
+    return pending_program(results, arguments, model, optimizer)
 
 
 def __dir__() -> list[str]:

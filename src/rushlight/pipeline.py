@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rushlight.ir import Graph, Layout, TensorType
+from rushlight.ir import Array, Graph, Layout, TensorType
 from rushlight.ir.control import Call
 from rushlight.ir.primitives import Constant
 from rushlight.ir.reproducers import reproducing
@@ -19,7 +19,7 @@ from rushlight.passes.attention import recognise_attention
 from rushlight.passes.codebooks import recognise_codebooks
 from rushlight.passes.expand import expand
 from rushlight.passes.float8 import without_float8
-from rushlight.passes.freeze import freeze
+from rushlight.passes.freeze import freeze, with_copies
 from rushlight.passes.hoist import hoist
 from rushlight.passes.integer_products import recognise_integer_products
 from rushlight.passes.simplify import simplify
@@ -114,38 +114,47 @@ class Frozen:
     layout: Layout
     _once: CompiledGraph
     _types: tuple[TensorType, ...]
-    _device: Device
+    device: Device
+    """Where the frozen inputs must lie, and the code that prepares them runs."""
+    _destination: Device
 
     def prepare(self, frozen_addresses: Sequence[int], thread_count: int) -> list[DeviceTensor]:
-        prepared = self._device.allocate_tensors(self._types)
+        prepared = self.device.allocate_tensors(self._types)
         self._once.run([], [*frozen_addresses, *(x.address for x in prepared)], thread_count)
-        return prepared
+        if self._destination is self.device:
+            return prepared
+        return [self._destination.upload(self.device.download(x)) for x in prepared]
 
 
 def with_frozen(graph: Graph, layout: Layout, frozen: Sequence[int], target: Target) -> Frozen:
     """`frozen` are the positions, in order, of the inputs that never change."""
     parts = freeze(_with_integer_products(_without_calls(graph), target), frozen, target.packer)
+    preparer = registry.find(target.preparer) if target.preparer else target
+    if preparer.device is not target.device:
+        parts = with_copies(parts, frozen)
     types = tuple(value.type for value in parts.once.outputs)
     dense = tuple(dense_strides(type.shape) for type in types)
-    preparer = registry.find(target.preparer) if target.preparer else target
     once = Layout(tuple(layout.input_strides[k] for k in frozen), dense)
     code = compile_graph(parts.once, once, preparer, Dump(wanted=False))
-    layout = replace(layout, input_strides=layout.input_strides + dense)
-    return Frozen(parts.each_call, layout, code, types, target.device)
+    weights = layout.weights.union(frozen, range(len(graph.inputs), len(parts.each_call.inputs)))
+    layout = replace(layout, input_strides=layout.input_strides + dense, weights=weights)
+    return Frozen(parts.each_call, layout, code, types, preparer.device, target.device)
 
 
 def with_weights(
-    graph: Graph, layout: Layout, weights: Sequence[DeviceTensor], target: Target, threads: int
+    graph: Graph, layout: Layout, arrays: Sequence[Array], target: Target, threads: int
 ) -> tuple[Graph, Layout, list[DeviceTensor]]:
     """Freezes a graph's last inputs, which are these weights. Gives the new graph, its layout,
     and the weights that it takes in their place: the prepared ones, and any that it still reads."""
-    first = len(graph.inputs) - len(weights)
+    first = len(graph.inputs) - len(arrays)
     frozen = with_frozen(graph, layout, range(first, len(graph.inputs)), target)
+    weights = [*map(frozen.device.upload, arrays)]
     held = [*weights, *frozen.prepare([x.address for x in weights], threads)]
     graph, used = frozen.graph, frozen.graph.used_values()
     kept = [k for k, value in enumerate(graph.inputs) if k < first or value in used]
+    strides = tuple(frozen.layout.input_strides[k] for k in kept)
     return (
         replace(graph, inputs=tuple(graph.inputs[k] for k in kept)),
-        replace(layout, input_strides=tuple(frozen.layout.input_strides[k] for k in kept)),
+        replace(layout, input_strides=strides, weights=frozenset(range(first, len(kept)))),
         [held[k - first] for k in kept[first:]],
     )

@@ -2,9 +2,8 @@
 
 import contextlib
 import copy
+import functools
 import random
-import sys
-from importlib import metadata
 
 import pytest
 import torch
@@ -12,13 +11,11 @@ import torch.nn.functional as F
 from graphs import RandomGraph
 from harness import assert_same, check
 from torch import nn
+from vendors import install, interpreted
 
 import rushlight
 import rushlight.lazy
 from rushlight.extend import PRIMITIVES, Target, name_of
-from rushlight.ir.interpreter import interpret
-from rushlight.ir.readings import readings
-from rushlight.ir.sizes import evaluate
 from rushlight.pipeline import compile_graph
 from rushlight.support.dump import Dump
 from rushlight.targets import plugins
@@ -35,14 +32,7 @@ class Small(Target):
 
     def compile(self, graph):
         graphs.append(graph)
-
-        def run(*arrays):
-            given, sizes = [n for x in arrays for n in x.shape], {}
-            for symbol, at in readings([n for x in graph.inputs for n in x.shape]).items():
-                sizes[symbol] = (given[at.position] - evaluate(at.rest, sizes)) // at.scale
-            return interpret(graph, [sizes[s] for s in graph.symbols], arrays)
-
-        return run
+        return functools.partial(interpreted, graph)
 
 
 class Adder(Small):
@@ -60,11 +50,7 @@ class Liar(Small):
 
 @pytest.fixture(autouse=True)
 def installed(monkeypatch):
-    monkeypatch.setitem(sys.modules, "vendor", sys.modules[__name__])
-    names = "Small", "Adder", "Misspelt", "Liar", "Missing", "CALLS"
-    ours = [metadata.EntryPoint(x.lower(), f"vendor:{x}", plugins.GROUP) for x in names]
-    known = metadata.EntryPoints([*metadata.entry_points(group=plugins.GROUP), *ours])
-    monkeypatch.setattr(plugins.metadata, "entry_points", known.select)
+    install(monkeypatch, __name__, "Small", "Adder", "Misspelt", "Liar", "Missing", "CALLS")
     graphs.clear()
 
 
@@ -118,7 +104,7 @@ def test_random_ops_differ_from_call_to_call_without_compiling_again():
     [
         ("adder", rushlight.UnsupportedError, r"'adder':\n.*test_plugins.py:\d+: it needs mul"),
         ("misspelt", rushlight.InputError, "'plus', which is no primitive"),
-        ("liar", rushlight.RushlightError, r"'liar' returned \[\('float32', \(2,\)\)\], not"),
+        ("liar", rushlight.RushlightError, r"'liar' returned \('float32', \(2,\)\), not"),
         ("missing", rushlight.InputError, "cannot be loaded from vendor:Missing"),
         ("calls", rushlight.InputError, "cannot be loaded"),
         ("absent", rushlight.InputError, "'iree'.* not 'absent'"),

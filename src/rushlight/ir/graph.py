@@ -306,6 +306,8 @@ class Layout:
     """For each remaining output, the input whose memory receives it."""
     is_donated: bool = False
     """Whether the caller gives up its inputs, so that each may be freed after its last use."""
+    weights: frozenset[int] = field(default=frozenset(), repr=False)
+    """The inputs that are a model's weights, which only other packages' targets are told."""
 
     @staticmethod
     def dense(inputs: Iterable[Value], outputs: Iterable[Value]) -> Layout:

@@ -185,3 +185,18 @@ def _sharing(graph: Graph, packed: dict[Value, Value]) -> Graph:
 
     readers = [x for x in graph.nodes if not x.op.has_effect and packed.keys() & {*x.operands}]
     return substituted(graph, {node: maker(node) for node in readers}) if readers else graph
+
+
+def with_copies(parts: FrozenGraphs, frozen: Collection[int]) -> FrozenGraphs:
+    """Makes a prepared value of each frozen input that is read at each call, so that all of them
+    can be kept on another device."""
+    once, each_call = parts.once, parts.each_call
+    used, inputs = each_call.used_values(), [*each_call.inputs]
+    read = {k: x for k, x in zip(sorted(frozen), once.inputs, strict=True) if inputs[k] in used}
+    for k in read:
+        inputs.append(inputs[k])
+        inputs[k] = Value(inputs[k].type)
+    return FrozenGraphs(
+        replace(once, outputs=(*once.outputs, *read.values())),
+        replace(each_call, inputs=tuple(inputs)),
+    )

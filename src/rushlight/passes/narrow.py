@@ -39,7 +39,7 @@ class Ranges:
         return False
 
 
-def _retyped(node: Node, wide: DType, narrow: DType) -> Replacement:
+def retyped(node: Node, wide: DType, narrow: DType) -> Replacement:
     """The node on narrow operands, between conversions that cancel those of its neighbours."""
     types = [x.dtype for x in node.operands + node.results]
     match node.op:
@@ -65,7 +65,7 @@ def _retyped(node: Node, wide: DType, narrow: DType) -> Replacement:
 
 def demote_floats(graph: Graph) -> Graph:
     """Compute f64 in f32, which changes results. The conversions that are left simplify away."""
-    return rewrite(graph, lambda node: _retyped(node, DType.f64, DType.f32))
+    return rewrite(graph, lambda node: retyped(node, DType.f64, DType.f32))
 
 
 def narrow_integers(graph: Graph) -> Graph:
@@ -83,7 +83,7 @@ def narrow_integers(graph: Graph) -> Graph:
                     return node.operands[low if node.op == Map("min") else high]
         picks = isinstance(node.op, p.Gather | p.Scatter)
         values = node.operands[:1] if picks else node.operands
-        if all(map(fits, values + node.results)) and (new := _retyped(node, DType.i64, DType.i32)):
+        if all(map(fits, values + node.results)) and (new := retyped(node, DType.i64, DType.i32)):
             return new
         if bounded and arithmetic.may_be_out_of_range(node):
             # The bounds say nothing of NaN, whose integer must be small too for a clamp to go.

@@ -184,9 +184,9 @@ def _compiled(
     from rushlight import pipeline
     from rushlight.passes.bands import recognise_bands
 
-    target, given = registry.find(registry.CPU), [*map(HOST.upload, arrays)]
+    target = registry.find(registry.CPU)
     layout, threads = whole.signature.layout(graph), NumpyAdapter().threads()
-    graph, _, weights = pipeline.with_weights(graph, layout, given, target, threads)
+    graph, _, weights = pipeline.with_weights(graph, layout, arrays, target, threads)
     banded = recognise_bands(graph)
 
     def compile(name: str) -> CompiledGraph:
@@ -194,7 +194,7 @@ def _compiled(
 
     with ThreadPoolExecutor(2) as pool:  # LLVM works on one entry while Python lowers another.
         codes = dict(zip(entries, pool.map(compile, entries), strict=True))
-    originals = {x.address for x in given}
+    originals = {HOST.upload(x).address for x in arrays}
     held = [
         _copy(HOST.download(x)) if x.address in originals else HOST.download(x) for x in weights
     ]

@@ -67,8 +67,9 @@ def to_text(
                 " another dialect, or quantise the model with PT2E"
             )
         return origin.torch_dialect(snapshot, point.arguments, constants, entry)
-    if dialect == "tosa" and origin and (doubles := origin.float64_ops()):
-        raise UnsupportedError(f"TOSA has no f64, which these ops give:{list_of(doubles)}")
+    if dialect == "tosa" and (doubles := snapshot.float64_ops):
+        raise UnsupportedError(f"TOSA has no f64, which these ops give or take:{list_of(doubles)}")
+    snapshot = snapshot.without_doubles()
     graph = entry_graph(snapshot.with_known_zeros() if with_weights else snapshot)
     point = replace(point, aliases=entry_aliases(snapshot, len(graph.outputs)))
     if options.drop_empty:

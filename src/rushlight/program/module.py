@@ -54,8 +54,8 @@ def build(
     """For a graph whose last inputs are these weights."""
     from rushlight import pipeline
 
-    weights, layout = [*map(target.device.upload, arrays)], signature.layout(graph)
-    graph, layout, weights = pipeline.with_weights(graph, layout, weights, target, threads)
+    layout = signature.layout(graph)
+    graph, layout, weights = pipeline.with_weights(graph, layout, arrays, target, threads)
     code = pipeline.compile_graph(graph, layout, target, dump)
 
     def saved() -> SavedCode:

@@ -39,9 +39,9 @@ def save(snapshot: Snapshot, path: Path, cpu: str | None) -> None:
         Layout.dense(graph.inputs, graph.outputs[: len(api.outputs)]),
         mutated=(*signature.mutated, *range(first_state, first_state + len(api.state))),
     )
-    weights = [target.device.upload(x.array) for x in snapshot.weights]
+    held = [x.array for x in snapshot.weights]
     threads = snapshot.adapter.threads()
-    graph, layout, weights = pipeline.with_weights(graph, layout, weights, target, threads)
+    graph, layout, weights = pipeline.with_weights(graph, layout, held, target, threads)
     with reproducing(pipeline.compile_again, graph, layout, target.name):
         loops = pipeline.to_loops(graph, layout, target, Dump())
         arrays = [*map(target.device.download, weights)]

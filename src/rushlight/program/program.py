@@ -135,7 +135,6 @@ class Program:
         from rushlight.program.module import build
 
         snapshot = self._snapshot.with_known_zeros()
-        signature, whole = snapshot.signature, snapshot.graph
         options = Options.parse(
             None, {"fallback": fallback} | ({} if target is None else {"target": target})
         )
@@ -143,6 +142,9 @@ class Program:
             device = snapshot.device if registry.runs_on(target, snapshot.device) else HOST.name
         chosen = registry.find(target, registry.checked_device(device))
         options.report(snapshot.externs, whole_graph=False)
+        if not chosen.has_doubles:
+            snapshot = snapshot.without_doubles(keeps_scalars=True)
+        signature, whole = snapshot.signature, snapshot.graph
         fresh, adapter = len(signature.outputs), snapshot.adapter.on(chosen.device)
         values = sum(isinstance(result, TensorResult) for result in signature.results)
         outputs = whole.outputs[:fresh] + whole.outputs[fresh + values :]

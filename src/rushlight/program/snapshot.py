@@ -13,6 +13,7 @@ from rushlight.ir.binding import bind, inline
 from rushlight.ir.effects import SEED
 from rushlight.ir.shapes import dense_strides
 from rushlight.ir.unsupported import Unsupported
+from rushlight.passes.doubles import without_doubles
 from rushlight.runtime.calling import TensorAdapter
 from rushlight.runtime.contract import Argument, Contract
 from rushlight.runtime.nesting import Nesting
@@ -44,9 +45,6 @@ class LayerReport:
 class Origin(Protocol):
     """The program in its framework's own ops, with the same inputs and outputs as the Graph."""
 
-    def float64_ops(self) -> list[Unsupported]:
-        """The user's ops that give f64, as opposed to the f64 that a rule uses for accuracy."""
-
     def torch_dialect(
         self, snapshot: Snapshot, names: Sequence[str], constants: Sequence[Array], entry: str
     ) -> str: ...
@@ -77,6 +75,8 @@ class Snapshot:
     """Copies of the leaves of the arguments at export, on the host, unless they are large."""
     layers: tuple[LayerReport, ...] = ()
     """Those that have been quantised."""
+    float64_ops: Sequence[Unsupported] | None = None
+    """The user's ops on f64, as opposed to the f64 that a rule uses. None if that is not known."""
 
     @staticmethod
     def of_graph(graph: Graph, weights: Sequence[Held] = ()) -> Snapshot:
@@ -113,6 +113,12 @@ class Snapshot:
         known = [ops.full(x.shape, 0, x.dtype) if is_zero else x for x, is_zero in pairs]
         outputs, effects = inline(self.graph, inputs[:first] + known)
         return replace(self, graph=Graph.of(self.graph.symbols, inputs, outputs, effects))
+
+    def without_doubles(self, keeps_scalars: bool = False) -> Snapshot:
+        """With no f64, unless the user's program has some."""
+        if self.float64_ops is None or self.float64_ops:
+            return self
+        return replace(self, graph=without_doubles(self.graph, keeps_scalars))
 
     def fixed(self, bound: Mapping[Symbol, int]) -> Snapshot:
         return replace(

@@ -11,12 +11,14 @@ import numpy as np
 
 from rushlight.errors import RushlightError
 from rushlight.ir import Array, Shape, Symbol, TensorType
+from rushlight.ir.binding import bind
 from rushlight.ir.effects import Extern
 from rushlight.ir.shapes import dense_strides
 from rushlight.ir.sizes import evaluate, round_up
 
 Address: TypeAlias = Any
-"""An integer; or, on a device that `holds_tensors`, one of PyTorch's tensors that starts there."""
+"""An integer; on a device that `holds_tensors`, one of PyTorch's tensors that starts there; or a
+`buffers.Buffer`."""
 Place: TypeAlias = tuple[Address, TensorType, Shape]
 """A tensor's address, type and strides."""
 ALIGNMENT = 64
@@ -69,15 +71,10 @@ class Device:
         results: Sequence[Place],
         sizes: Mapping[Symbol, int],
     ) -> None:
-        targets = [array_at(*x, sizes) for x in results]
-        made = op.function(*(array_at(*x, sizes) for x in operands))
-        for target, result in zip(targets, made, strict=True):
-            if (result.dtype, result.shape) != (target.dtype, target.shape):
-                raise RushlightError(
-                    f"{op.name} returned {result.dtype}{list(result.shape)}, but its fake"
-                    f" implementation promised {target.dtype}{list(target.shape)}"
-                )
-            target[...] = result
+        types = [bind(type, sizes) for _, type, _ in results]
+        made = extern_results(op, [array_at(*x, sizes) for x in operands], types)
+        for place, result in zip(results, made, strict=True):
+            array_at(*place, sizes)[...] = result
 
     def allocate_tensors(self, types: Sequence[TensorType]) -> list[DeviceTensor]:
         """They share one block, which on the host gets huge pages, so weights miss no TLB."""
@@ -90,6 +87,17 @@ class Device:
 
 
 HOST = Device()
+
+
+def extern_results(op: Extern, operands: Sequence[Array], types: Sequence[TensorType]) -> Any:
+    made = op.function(*operands)
+    for type, result in zip(types, made, strict=True):
+        if (result.dtype, result.shape) != (type.dtype.numpy, type.shape):
+            raise RushlightError(
+                f"{op.name} returned {result.dtype}{list(result.shape)}, but its fake"
+                f" implementation promised {type.dtype.numpy}{list(type.shape)}"
+            )
+    return made
 
 
 def array_at(

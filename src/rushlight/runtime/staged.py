@@ -11,7 +11,8 @@ from rushlight.ir.effects import Extern
 from rushlight.ir.shapes import dense_strides
 from rushlight.ir.sizes import evaluate
 from rushlight.runtime.compiled import Allocate, CompiledGraph, check_preconditions
-from rushlight.runtime.devices import Device
+from rushlight.runtime.devices import Address, Device
+from rushlight.runtime.buffers import BufferDevice
 
 
 @dataclass
@@ -19,7 +20,7 @@ class Frame:
     """One call's sizes, and where its values lie."""
 
     sizes: dict[Symbol, int]
-    addresses: dict[Value, int]
+    addresses: dict[Value, Address]
     threads: int
     device: Device
     _owned: dict[Value, object] = field(default_factory=dict)
@@ -85,6 +86,18 @@ class ExternCall:
 
 
 @dataclass(frozen=True)
+class Share:
+    """Gives each of the caller's tensors one buffer, so that it is sent once for all the pieces."""
+
+    device: BufferDevice
+    reads: Sequence[tuple[Value, Shape]]
+
+    def run(self, frame: Frame) -> None:
+        for x, strides in self.reads:
+            frame.addresses[x] = self.device.at(frame.addresses[x], x.type, strides, frame.sizes)
+
+
+@dataclass(frozen=True)
 class Define:
     symbol: Symbol
     value: Value
@@ -133,7 +146,7 @@ class Loop:
             self.body.run(frame, state)
 
 
-Stage: TypeAlias = Compute | ExternCall | Define | Branch | Loop
+Stage: TypeAlias = Compute | ExternCall | Share | Define | Branch | Loop
 
 
 @dataclass(frozen=True)

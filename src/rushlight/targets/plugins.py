@@ -1,38 +1,26 @@
-"""Other packages' targets: finding them, and running their code as Rushlight runs its own.
-
-One sees only straight lines of the primitives that it takes. Control flow, extern calls, errors,
-strides and writes to inputs are dealt with here, or before.
-"""
+"""Other packages' targets: the classes that they derive from, and finding them."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Mapping, Sequence
 from importlib import metadata
+from typing import Any
 
 import numpy as np
 
-from rushlight import ops
-from rushlight.errors import InputError, RushlightError
-from rushlight.ir import Array, DType, Graph, Layout, Node, Size, TensorType, Value
-from rushlight.ir.binding import bind
-from rushlight.ir.effects import Check, Extern
-from rushlight.ir.graph import sizes_within
+from rushlight.errors import InputError
+from rushlight.ir import Array, Graph, Layout, Node
+from rushlight.ir.effects import Extern
 from rushlight.ir.pointwise import FUNCTIONS
-from rushlight.ir.primitives import SizeValue
-from rushlight.ir.readings import readings
-from rushlight.ir.sizes import evaluate
-from rushlight.ir.sizes import symbols as symbols_of
-from rushlight.passes.expand import expand, refuse
-from rushlight.passes.rewrite import rewrite
-from rushlight.passes.simplify import simplify
 from rushlight.passes.split import is_barrier
-from rushlight.runtime.compiled import ArrayGraph
+from rushlight.runtime.buffers import BufferDevice, BufferGraph
+from rushlight.runtime.compiled import CompiledGraph
+from rushlight.targets.plugin_code import PluginCode, Vendor, with_checks_first
 from rushlight.targets.protocol import Target
+from rushlight.targets.staging import compile_in_stages
 
 GROUP = "rushlight.targets"
-_MOST_VARIANTS = 64
 _OTHERS = """constant iota size_value select convert bitcast broadcast reshape respell transpose
     slice reverse pad concat update_slice gather scatter reduce arg_reduce scan reduce_window sort
     matmul convolution softmax mean_var attention search_sorted"""
@@ -40,12 +28,7 @@ PRIMITIVES = frozenset([*FUNCTIONS, *_OTHERS.split()])
 """The names of all that a target can be handed."""
 
 
-class PluginBase:
-    """`rushlight.extend.Target`: the base of another package's target, which an entry point names.
-
-    Its members are few and never change, so `PluginTarget` meets the pipeline's protocol for it.
-    """
-
+class _Claims:
     primitives: Collection[str] = ()
     """Those that it takes, by their names in a Graph's text."""
     dynamic: bool = True
@@ -55,9 +38,39 @@ class PluginBase:
         """Override this to refuse some dtypes or attributes of a primitive."""
         return node.op.mnemonic in self.primitives
 
+
+class PluginBase(_Claims):
+    """`rushlight.extend.Target`: the base of another package's target, which an entry point names.
+
+    Its members are few and never change, so `PluginTarget` meets the pipeline's protocol for it.
+    """
+
     def compile(self, graph: Graph) -> Callable[..., Sequence[Array]]:
         """A function from a dense array for each input, which it must not change or keep, to an
         array for each output. Every symbol can be read from the inputs' shapes."""
+        raise NotImplementedError
+
+
+class DeviceTarget(_Claims):
+    """The base of another package's target that has memory of its own. A buffer is any object."""
+
+    def upload(self, array: Array) -> Any:
+        """A buffer with a copy of a dense array. It is freed when Rushlight drops it."""
+        raise NotImplementedError
+
+    def download(self, buffer: Any) -> Array:
+        """A buffer's value, with its dtype and shape. Rushlight copies it."""
+        raise NotImplementedError
+
+    def compile(
+        self, graph: Graph, weights: frozenset[int], aliases: Mapping[int, int]
+    ) -> Callable[..., Sequence[Any]]:
+        """A function from a buffer for each input to a buffer for each output.
+
+        `weights` are the positions of the model's weights among the inputs. `aliases` gives, for
+        each input that the program writes to, the position of the output that replaces it. The
+        function may overwrite those inputs, provided that it never makes two buffers share memory.
+        """
         raise NotImplementedError
 
 
@@ -66,7 +79,7 @@ def installed() -> list[str]:
 
 
 @functools.cache
-def _loaded(name: str) -> PluginBase:
+def _loaded(name: str) -> PluginBase | DeviceTarget:
     entry, *_ = metadata.entry_points(group=GROUP, name=name)
     try:
         target = entry.load()()
@@ -74,92 +87,55 @@ def _loaded(name: str) -> PluginBase:
         raise InputError(
             f"the target {name!r} cannot be loaded from {entry.value}: {error!r}"
         ) from error
-    if not isinstance(target, PluginBase):
-        raise InputError(f"{entry.value} is no subclass of rushlight.extend.Target")
+    if not isinstance(target, PluginBase | DeviceTarget):
+        raise InputError(f"{entry.value} is no subclass of rushlight.extend.Target or DeviceTarget")
     if unknown := sorted(set(target.primitives) - PRIMITIVES):
         raise InputError(f"the target {name!r} takes {unknown[0]!r}, which is no primitive")
     return target
 
 
+class _HostArrays:
+    """The memory of a target that has none: its buffers are the host's arrays."""
+
+    def upload(self, array: Array) -> Array:
+        return array
+
+    def download(self, array: Array) -> Array:
+        return np.array(array)  # It may be a view of an input that another result overwrites.
+
+
+@functools.cache
+def _device(name: str) -> BufferDevice:
+    target = _loaded(name)
+    return BufferDevice(name, target if isinstance(target, DeviceTarget) else _HostArrays())
+
+
 class PluginTarget(Target):
-    preparer = "cpu"
+    preparer, has_doubles = "cpu", False
 
     def __init__(self, name: str) -> None:
-        self.name = name
+        self.name, self._theirs = name, _loaded(name)
+        self._vendor = Vendor(_device(name), self._takes, self._theirs.dynamic, self._compile)
+        if isinstance(self._theirs, DeviceTarget):
+            self.device = self._vendor.device
+
+    def _takes(self, node: Node) -> bool:
+        return node.op.mnemonic in PRIMITIVES and self._theirs.takes(node)
+
+    def _compile(self, graph: Graph, *roles: Any) -> Callable[..., Sequence[Any]]:
+        theirs = self._theirs
+        return theirs.compile(graph, *(roles if isinstance(theirs, DeviceTarget) else ()))
 
     def splits_at(self, node: Node) -> bool:
         return is_barrier(node) or isinstance(node.op, Extern)
 
-    def compile(self, graph: Graph, layout: Layout) -> ArrayGraph:
-        return ArrayGraph(graph, layout, _PluginCode(self.name, graph))
+    def compile(self, graph: Graph, layout: Layout) -> CompiledGraph:
+        overwrites = layout.mutated and isinstance(self._theirs, DeviceTarget)
+        if overwrites and (checked := with_checks_first(graph)):
+            return compile_in_stages(checked, layout, self, self.compile)
+        code = PluginCode(self._vendor, graph, layout)
+        return BufferGraph(graph, layout, self._vendor.device, code)
 
 
 def create(name: str, device: str) -> Target:
     return PluginTarget(name)
-
-
-class _PluginCode:
-    """Takes the symbols' values and the inputs, as the interpreter does."""
-
-    def __init__(self, name: str, graph: Graph) -> None:
-        self._name, self._target, self._whole = name, _loaded(name), graph
-        self._checks: list[Check] = []
-        self._numbers: dict[Size, Value] = {}
-        """The sizes that are used as values, such as the seed. Each is a further input."""
-        graph = self._without_effects(graph)
-        read = graph.used_values()
-        self._used = [k for k, x in enumerate(graph.inputs) if x in read]
-        inputs = (*(graph.inputs[k] for k in self._used), *self._numbers.values())
-        graph = replace(graph, inputs=inputs)
-        mentioned = {symbol for size in sizes_within(graph) for symbol in size.symbols}
-        self._graph = replace(graph, symbols=tuple(s for s in graph.symbols if s in mentioned))
-        readable = readings([n for x in inputs for n in x.shape]) if self._target.dynamic else {}
-        self._fixed = [symbol for symbol in self._graph.symbols if symbol not in readable]
-        self._variant = functools.lru_cache(_MOST_VARIANTS)(self._compiled)
-        if self._fixed:  # What it cannot take is reported now, and not by some later call.
-            self._legal(bind(self._graph, {symbol: symbol.hint for symbol in self._fixed}))
-        else:
-            self._variant()
-
-    def _without_effects(self, graph: Graph) -> Graph:
-        """Each check becomes a further output."""
-
-        def rule(node: Node) -> Value | None:
-            if isinstance(node.op, SizeValue) and symbols_of(node.op.size):
-                return self._numbers.setdefault(node.op.size, Value(TensorType(DType.i64, ())))
-            return None
-
-        graph = rewrite(graph, rule)
-        checks = [(x.op, x.operands[0]) for x in graph.effects if isinstance(x.op, Check)]
-        self._checks = [op for op, _ in checks]
-        flags = [ops.reduce(holds, "and", range(holds.rank)) for _, holds in checks]
-        return Graph.of(graph.symbols, graph.inputs, [*graph.outputs, *flags])
-
-    def _legal(self, graph: Graph) -> Graph:
-        def takes(node: Node) -> bool:
-            return node.op.mnemonic in PRIMITIVES and self._target.takes(node)
-
-        for _ in range(2):  # Expansions leave much to simplify, which may make other primitives.
-            graph = expand(simplify(graph), takes, sorts=False)
-        refuse(f"for the target {self._name!r}", [x for x in graph.nodes if not takes(x)])
-        return graph
-
-    def _compiled(self, *values: int) -> Callable[..., Sequence[Array]]:
-        if not self._graph.outputs:  # Views of the inputs leave nothing to compute.
-            return lambda *_: ()
-        fixed = bind(self._graph, dict(zip(self._fixed, values, strict=True)))
-        return self._target.compile(self._legal(fixed))
-
-    def __call__(self, sizes: Sequence[int], inputs: Sequence[Array]) -> Sequence[Array]:
-        bound = dict(zip(self._whole.symbols, sizes, strict=True))
-        arrays = [np.asarray(inputs[k], order="C") for k in self._used]
-        arrays += [np.asarray(evaluate(size, bound), np.int64) for size in self._numbers]
-        results = [*map(np.asarray, self._variant(*(bound[s] for s in self._fixed))(*arrays))]
-        found = [(x.dtype.name, x.shape) for x in results]
-        wanted = [(x.dtype.numpy_name, bind(x.shape, bound)) for x in self._graph.outputs]
-        if found != wanted:
-            raise RushlightError(f"the target {self._name!r} returned {found}, not {wanted}")
-        count = len(self._whole.outputs)
-        for check, flag in zip(self._checks, results[count:], strict=True):
-            check.evaluate(flag)
-        return results[:count]

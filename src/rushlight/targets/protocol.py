@@ -31,6 +31,8 @@ class Target:
     whole_ops: frozenset[str] = frozenset()
     """The ATen ops that it would rather get as `Call`s, since its device has a routine for each."""
 
+    has_doubles = True
+    """Whether it is to get the f64 that rules bring into a program that has none of its own."""
     multiplies_levels = False
     """Whether it would rather multiply quantised tensors as integers than dequantise them."""
 

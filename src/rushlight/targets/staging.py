@@ -11,6 +11,7 @@ from rushlight.ir.control import If, While
 from rushlight.ir.effects import AsSize, Extern
 from rushlight.ir.shapes import dense_strides
 from rushlight.passes.split import split
+from rushlight.runtime.buffers import BufferDevice
 from rushlight.runtime.staged import (
     Branch,
     Code,
@@ -18,6 +19,7 @@ from rushlight.runtime.staged import (
     Define,
     ExternCall,
     Loop,
+    Share,
     Stage,
     StagedGraph,
 )
@@ -31,17 +33,25 @@ def compile_in_stages(
     compile_piece: Compiler,
 ) -> StagedGraph:
     given = dict(zip(graph.inputs, layout.input_strides, strict=True))
+    held = {graph.inputs[k] for k in layout.weights}
 
     def strides(values: Sequence[Value]) -> tuple[Shape, ...]:
         return tuple(given.get(value) or dense_strides(value.shape) for value in values)
+
+    def weights(values: Sequence[Value]) -> frozenset[int]:
+        return frozenset(k for k, value in enumerate(values) if value in held)
 
     def code(part: Graph, reads: Sequence[Value], in_place: bool = False) -> Code:
         layout = Layout(strides(reads), tuple(dense_strides(x.shape) for x in part.outputs))
         if in_place:
             layout = Layout(layout.input_strides, (), tuple(range(len(part.outputs))))
+        layout = replace(layout, weights=weights(reads))
         return Code(compile_piece(part, layout), part.preconditions())
 
     steps: list[Stage] = []
+    if isinstance(target.device, BufferDevice):
+        read_only = [x for k, x in enumerate(given.items()) if k not in layout.mutated]
+        steps.append(Share(target.device, read_only))
     last_uses: dict[Value, int] = {}
     *pieces, last = split(graph, target.splits_at, bool(layout.mutated))
     for piece in pieces:
@@ -73,9 +83,8 @@ def compile_in_stages(
     dead: list[list[Value]] = [[] for _ in steps]
     for value in last_uses.keys() - {*last.reads}:
         dead[last_uses[value]].append(value)
-    ending = compile_piece(
-        last.graph, replace(layout, input_strides=strides(last.reads), is_donated=False)
-    )
+    layout = replace(layout, input_strides=strides(last.reads), weights=weights(last.reads))
+    ending = compile_piece(last.graph, replace(layout, is_donated=False))
     finish = Code(ending, last.graph.preconditions())
     unbacked = tuple(step.symbol for step in steps if isinstance(step, Define))
     return StagedGraph(

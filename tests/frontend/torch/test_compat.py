@@ -677,12 +677,17 @@ def test_autocast_takes_one_devices_name_for_anothers(monkeypatch):
     assert prepared == [1] and torch.amp.is_autocast_available("meta")
 
 
-def test_fused_optimisers_ask_one_function_for_their_devices(monkeypatch):
-    home, name = sys.modules["torch.optim.optimizer"], "_get_fused_kernels_supported_devices"
-    monkeypatch.setattr(home, name, getattr(home, name))
-    for_lazy.allow_fused_optimisers("meta")
-    home._device_dtype_check_for_fused(torch.ones(1, device="meta"))
-    assert getattr(home, name)()[-1] == "meta"
+def test_optimisers_ask_two_functions_for_their_devices(monkeypatch):
+    lists = [
+        (sys.modules["torch.optim.optimizer"], "_get_fused_kernels_supported_devices"),
+        (sys.modules["torch.optim.adam"], "_get_capturable_supported_devices"),
+    ]
+    for module in [x for name, x in sys.modules.items() if name.startswith("torch.optim.")]:
+        for name in {name for _, name in lists} & vars(module).keys():
+            monkeypatch.setattr(module, name, getattr(module, name))
+    for_lazy.allow_in_optimisers("meta")
+    lists[0][0]._device_dtype_check_for_fused(torch.ones(1, device="meta"))
+    assert all(getattr(*pair)()[-1] == "meta" for pair in lists)
 
 
 def test_vmap_is_carried_out_in_a_copy_of_an_exported_program():

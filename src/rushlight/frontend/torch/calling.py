@@ -22,9 +22,10 @@ from rushlight.frontend.torch.trace.symbols import Scalar, Symbols
 from rushlight.ir import Expr, Graph, Size, Symbol
 from rushlight.ir.effects import SEED
 from rushlight.ir.shapes import may_overlap_itself, span_of
-from rushlight.ir.sizes import evaluate
+from rushlight.ir.sizes import evaluate, known_le
 from rushlight.ir.sizes import symbols as symbols_of
 from rushlight.runtime.borrowing import addresses_of, has_own_kernels
+from rushlight.runtime.buffers import Buffer
 from rushlight.runtime.calling import BoundCall, Caller, Numbers
 from rushlight.runtime.compiled import CompiledGraph, check_preconditions
 from rushlight.runtime.devices import HOST, Device
@@ -148,7 +149,7 @@ class TracedCaller:
         device: Device = HOST,
     ) -> None:
         signature, self._reaches, self._prepare = closed.signature, closed.reaches, prepare
-        self._adapter = TorchAdapter().on(device)
+        self._adapter, self._device = TorchAdapter().on(device), device
         self._caller = Caller(code, signature, self._adapter)
         self._places = [compat.CPU if x.on_host else self._adapter.place for x in signature.inputs]
         self._on_host = [k for k, x in enumerate(signature.inputs) if x.on_host]
@@ -315,6 +316,20 @@ class TracedCaller:
         for k in copies.keys() & {*self.mutated}:
             adapter.copy(adapter.view(copies[k], call.inputs[k]), tensors[k])
         return results
+
+    @property
+    def gives_buffers(self) -> bool:
+        """Whether `run_on_buffers` can serve: it knows nothing of strides or of unbacked sizes."""
+        caller = self._caller
+        rooms_vary = any(not known_le(0, x.room) for x in self._reaches)
+        return caller.returns_outputs and not (caller.code.unbacked or rooms_vary)
+
+    def run_on_buffers(self, args: Sequence[Any], inputs: Sequence[Buffer]) -> list[Buffer]:
+        """Runs on whole tensors in the memory of another package's target."""
+        caller, call = self._caller, self._call_for(args)
+        fresh = [self._device.allocate(0)[0] for _ in caller.signature.outputs]
+        caller.code.run(caller.sizes(call), [*inputs, *fresh], torch.get_num_threads())
+        return fresh
 
     def run_pausing(
         self, args: Sequence[Any], tensors: list[torch.Tensor]

@@ -217,7 +217,14 @@ def alias_autocast_device(name: str, other: str, prepare: Callable[[], None]) ->
             torch.jit._builtins._register_builtin(wrapper, builtin)
 
 
-def allow_fused_optimisers(device: str) -> None:
-    optimizer: Any = sys.modules["torch.optim.optimizer"]
-    others = optimizer._get_fused_kernels_supported_devices
-    optimizer._get_fused_kernels_supported_devices = lambda: [*others(), device]
+def allow_in_optimisers(device: str) -> None:
+    """Lets `fused=True` and `capturable=True` take the device. Each module has its own copy of the
+    function that lists the devices."""
+
+    def extended(others: Callable[..., list[str]]) -> Callable[..., list[str]]:
+        return lambda *args, **kwargs: [*others(*args, **kwargs), device]
+
+    modules = [x for name, x in sys.modules.items() if name.startswith("torch.optim.")]
+    for name in ("_get_fused_kernels_supported_devices", "_get_capturable_supported_devices"):
+        for module in (x for x in modules if hasattr(x, name)):
+            setattr(module, name, extended(getattr(module, name)))

@@ -23,7 +23,7 @@ from rushlight.frontend.torch.dynamo.frozen import FrozenCache, can_freeze
 from rushlight.frontend.torch.dynamo.sparse import with_whole_sparse_gradients, without_sparse_end
 from rushlight.frontend.torch.overlap import Overlap, find_overlaps
 from rushlight.frontend.torch.rules import RULES
-from rushlight.frontend.torch.rules.importer import import_trace, ops_named
+from rushlight.frontend.torch.rules.importer import import_for
 from rushlight.frontend.torch.trace.calls import NeedsAotError, leaves, map_leaves
 from rushlight.frontend.torch.trace.capture import Capture, beyond_limits
 from rushlight.frontend.torch.trace.dropout import for_checkpoints
@@ -188,10 +188,7 @@ class _Compilation:
         closed = capture.close([*leaves(capture.results)])
         signature, target = closed.signature, self._target
         self._dump.stage("aten", closed.trace)
-        whole_ops = ops_named(target.whole_ops)
-        graph, externs = import_trace(
-            closed, self._recorder, capture.wrapped_floats, whole_ops, has_lapack=True
-        )
+        graph, externs = import_for(target, closed, self._recorder, capture.wrapped_floats)
         readable, known = symbol_readers(self._examples), self._symbols
         if any(known.is_unbacked(s) and known.originals[s] not in readable for s in graph.symbols):
             why = "a size that depends on data in a way that has no rule"
@@ -201,14 +198,15 @@ class _Compilation:
             self._options.report([*capture.obstacles, *externs], blocked)
         if blocked:
             return None
-        layout, prepare = replace(signature.layout(graph), is_donated=self._is_boxed), None
+        examples = [x for x in self._examples if isinstance(x, torch.Tensor)]
+        weights = frozenset(k for k, x in enumerate(examples) if isinstance(x, torch.nn.Parameter))
+        layout = replace(signature.layout(graph), is_donated=self._is_boxed, weights=weights)
         sizes = {k: (graph.inputs[k].type, layout.input_strides[k]) for k in self._frozen}
         static = (k for k in self._frozen if not list(sizes_within(sizes[k])))
-        whole = graph
+        whole, prepare = graph, None
         if frozen := [k for k in static if k not in signature.mutated and not overlaps]:
             parts = pipeline.with_frozen(graph, layout, frozen, target)
-            examples = [x for x in self._examples if isinstance(x, torch.Tensor)]
-            buffers = [k for k in frozen if not isinstance(examples[k], torch.nn.Parameter)]
+            buffers = [k for k in frozen if k not in weights]
             prepare = FrozenCache(parts, frozen, {k: signature.inputs[k] for k in buffers}).find
             graph, layout = parts.graph, parts.layout
         try:

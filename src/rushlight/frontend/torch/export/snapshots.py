@@ -19,6 +19,7 @@ from rushlight.frontend.torch.rules.importer import import_trace
 from rushlight.frontend.torch.tensors import to_array
 from rushlight.frontend.torch.trace.aliasing import Alias
 from rushlight.frontend.torch.trace.canonicalise import RECURRENCES
+from rushlight.frontend.torch.trace.doubles import float64_ops
 from rushlight.frontend.torch.trace.symbols import Scalar
 from rushlight.frontend.torch.trace.tracer import Tracer
 from rushlight.ir import Array, Expr, Symbol, TensorType
@@ -141,6 +142,7 @@ class Traced:
             origin,
             device=device,
             examples=self._examples(),
+            float64_ops=[*float64_ops(closed.trace)],
         )
 
     def _examples(self) -> list[Any] | None:

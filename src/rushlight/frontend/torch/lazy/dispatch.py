@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from rushlight.errors import UnsupportedError
+from rushlight.errors import InputError, UnsupportedError
 from rushlight.frontend.torch import compat
 from rushlight.frontend.torch.compat import OpOverload, for_lazy
 from rushlight.frontend.torch.lazy import autocast, recording
@@ -37,6 +37,8 @@ def _dispatch(_cls: type, op: OpOverload, _types: Any, args: Any = (), kwargs: A
         handler, _ = _HANDLERS[id(op)]
     except KeyError:
         handler, _ = _HANDLERS[id(op)] = _with_autocast(op, _handler(op)), op
+    if kwargs and (device := kwargs.get("device")) and device.type == "lazy" and device.index:
+        raise InputError(f"there is one lazy device, lazy:0, and no {device}")
     with RUNNER.lock:
         return handler(op, args, kwargs or {})
 
@@ -121,7 +123,7 @@ def _in_pytorch(op: OpOverload, args: Any, kwargs: Any) -> Any:
 
     def real(x: Any) -> Any:
         if isinstance(x, LazyTensor):
-            lent.append((read(x, str(op)), x))
+            lent.append((read(x, str(op), writes=True), x))
             return lent[-1][0]
         return RUNNER.place if isinstance(x, torch.device) else x
 
@@ -235,7 +237,7 @@ def _copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torc
     if isinstance(source, torch.Tensor) and not isinstance(source, LazyTensor):
         cell = target._place.cell
         RUNNER.uploading(source.nbytes)
-        if RUNNER.number not in (cell.read_in, cell.written_in):
+        if RUNNER.number not in (cell.read_in, cell.written_in) and not cell.buffer:
             with for_lazy.plain_dispatch():
                 read(target, "").copy_(source)
             return target

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
+import torch
 
 from rushlight.errors import InputError
 from rushlight.frontend.torch.adapter import TorchAdapter
@@ -14,52 +17,150 @@ from rushlight.frontend.torch.export.nesting import PytreeNesting
 from rushlight.frontend.torch.export.snapshots import copied
 from rushlight.frontend.torch.export.torch_dialect import AtenOrigin, known_calls, with_inputs
 from rushlight.frontend.torch.lazy.fitting import Fit
+from rushlight.frontend.torch.lazy.naming import Names, argument_places, weight_names
 from rushlight.frontend.torch.lazy.replay import Replay, structure_of
 from rushlight.frontend.torch.lazy.runner import RUNNER
-from rushlight.frontend.torch.lazy.tape import Recording
+from rushlight.frontend.torch.lazy.tape import Cell, Entry, Place, Recording
 from rushlight.frontend.torch.lazy.tensor import LazyTensor
 from rushlight.frontend.torch.rules.importer import import_trace
-from rushlight.ir import Graph
+from rushlight.frontend.torch.trace.doubles import float64_ops
+from rushlight.ir import Array, Graph
 from rushlight.program.program import Program
 from rushlight.program.snapshot import Held, Snapshot
-from rushlight.runtime.contract import Contract
+from rushlight.runtime.contract import Argument, Contract
 from rushlight.runtime.signature import Signature
 
 
-def pending_program(outputs: Any) -> Program:
+def pending_program(
+    outputs: Any,
+    arguments: Mapping[str, Any] | None,
+    model: torch.nn.Module | None,
+    optimizer: torch.optim.Optimizer | None,
+) -> Program:
     tensors, tree = pytree.tree_flatten(outputs)
     if strangers := [x for x in tensors if not isinstance(x, LazyTensor)]:
         kind = getattr(strangers[0], "device", None)
         what = f"a tensor on {kind}" if kind else type(strangers[0]).__name__
         raise InputError(f"pending takes tensors on the lazy device, not {what}")
-    if not tensors:
+    has_state = not (arguments is None and model is None and optimizer is None)
+    if not tensors and model is None and optimizer is None:
         raise InputError("pending needs the lazy tensors that the program should return")
     with RUNNER.lock, for_lazy.plain_dispatch():
         RUNNER.finish_interrupted()
-        return Program(_snapshot(tensors, PytreeNesting({}, [], tree)))
+        given, names = argument_places(arguments or {}), weight_names(model, optimizer)
+        for place in given.values():
+            names.pop(place, None)
+        places = [x._place for x in tensors]
+        recording = _recording(places, given, names, has_state)
+        nesting = PytreeNesting(dict.fromkeys(given, pytree.tree_structure(0)), [*given], tree)
+        return Program(_snapshot(recording, places, given, names, nesting, has_state))
 
 
-def _snapshot(tensors: Sequence[LazyTensor], nesting: PytreeNesting) -> Snapshot:
-    places, tracer = [x._place for x in tensors], RUNNER.tracer
-    cells = {place.cell for place in places}
-    for error in (cell.error for cell in cells if cell.error):
+def _recording(
+    results: Sequence[Place], arguments: Mapping[str, Place], names: Names, has_state: bool
+) -> Recording:
+    """What the results need. With state, that includes the writes to every named tensor, and to
+    each other that the step starts from."""
+    given = {place.cell for place in arguments.values()}
+    tape = [x for x in RUNNER.tape if given.isdisjoint(place.cell for place in x.changed)]
+    wanted = {place.cell for place in (*results, *names)}
+    for error in (cell.error for cell in wanted if cell.error):
         raise error
-    recording = Recording(RUNNER.tape, cells.__contains__, also=places)
+    while True:
+        also = [*results, *arguments.values()]
+        recording = Recording(tape, wanted.__contains__, also, takes_zeros=has_state)
+        written = (x.cell for x in recording.inputs if x.cell.written_in == RUNNER.number)
+        more = {cell for cell in written if has_state and cell.is_live()} - wanted - given
+        if not more:
+            break
+        wanted |= more
+    _check_arguments(recording.entries, arguments)
+    for place in recording.outputs:
+        if names.get(place):
+            raise InputError(
+                f"this step makes {names[place][0]}, so it is not like the steps that follow:"
+                " call mark_step, and record another"
+            )
+    return recording
+
+
+def _check_arguments(entries: Sequence[Entry], arguments: Mapping[str, Place]) -> None:
+    """The ops that made an argument are left out, so the step must read only its last value."""
+    kept, named = {*entries}, {place.cell: name for name, place in arguments.items()}
+    read, lost = set[Cell](), dict[Cell, str]()
+    for entry in RUNNER.tape:
+        changed = {place.cell for place in entry.changed}
+        if entry in kept:
+            read.update(place.cell for place in entry.operands)
+        for cell in changed & named.keys():
+            if cell in read:
+                raise InputError(
+                    f"the argument {named[cell]!r} is written to at {entry.source}, after the step"
+                    " has read it: call pending before that"
+                )
+            lost |= dict.fromkeys(changed - named.keys(), named[cell])
+    for cell in lost.keys() & read:
+        raise InputError(
+            f"the op that makes the argument {lost[cell]!r} also makes another tensor of the step:"
+            " name both, or call mark_step after it"
+        )
+
+
+def _value(recording: Recording, place: Place) -> Array:
+    if place in recording.zeros:
+        type: Any = place.meta.type
+        return np.zeros(type.shape, type.dtype.numpy)
+    return copied(place.real())
+
+
+def _snapshot(
+    recording: Recording,
+    places: Sequence[Place],
+    arguments: Mapping[str, Place],
+    names: Names,
+    nesting: PytreeNesting,
+    has_state: bool,
+) -> Snapshot:
+    tracer, count = RUNNER.tracer, len(places)
     fit = Fit(tracer.symbols, [[*itertools.chain(*structure_of(recording)[1])]])
     replay = Replay(recording, tracer, fit, floats=None)
     # A snapshot has each result twice: laid out for a caller, and as a value for MLIR.
-    results = [replay.functionaliser.copy(replay.alias(place)) for place in places * 2]
-    closed = replay.close(results, updated=())
+    results = [replay.functionaliser.copy(replay.alias(place)) for place in [*places] * 2]
+    closed = replay.close(results, [*recording.updated, *recording.zeros] if has_state else ())
     graph, externs = import_trace(closed, tracer.recorder)
-    trace, used = known_calls(closed.trace, tracer.recorder, ()), graph.used_values()
-    kept, count = [k for k, value in enumerate(graph.inputs) if value in used], len(places)
+    trace, signature = known_calls(closed.trace, tracer.recorder, ()), closed.signature
+
+    position = {place: k for k, place in enumerate(recording.inputs)}
+    given, used = [position[x] for x in arguments.values()], graph.used_values()
+    held = [position[x] for x in dict.fromkeys([*names, *position]) if x in position]
+    new_values = {k: j for j, k in enumerate(signature.mutated, 2 * count)}
+    state = [k for k in held if k in new_values]
+    weights = [
+        k for k in held if graph.inputs[k] in used and k not in new_values and k not in given
+    ]
+    inputs, outputs = given + state + weights, [*range(2 * count), *map(new_values.get, state)]
+    graph = replace(graph, inputs=_picked(graph.inputs, inputs))
+    trace = replace(trace, outputs=_picked(trace.outputs, outputs))
+    specs = _picked(signature.inputs, given)
+    declared = (Argument(x, y.type, y.is_complex) for x, y in zip(arguments, specs, strict=True))
+
+    def hold(k: int) -> Held:
+        place = recording.inputs[k]
+        return Held(tuple(names.get(place) or [f"tensor_{k}"]), _value(recording, place))
+
     return Snapshot(
-        replace(graph, inputs=tuple(graph.inputs[k] for k in kept)),
-        Signature((), closed.signature.outputs[:count], (), closed.signature.results[:count]),
-        Contract((), {}, Graph.of((), [], [])),
+        replace(graph, outputs=_picked(graph.outputs, outputs)),
+        Signature(specs, signature.outputs[:count], (), signature.results[:count]),
+        Contract(tuple(declared), {}, Graph.of((), [], [])),
         nesting,
         TorchAdapter(),
-        weights=tuple(Held((f"tensor_{k}",), copied(recording.inputs[k].real())) for k in kept),
-        externs=externs,
-        origin=AtenOrigin(with_inputs(trace, kept)),
+        tuple(map(hold, state)),
+        tuple(map(hold, weights)),
+        externs,
+        AtenOrigin(with_inputs(trace, inputs)),
+        float64_ops=[*float64_ops(closed.trace)],
     )
+
+
+def _picked(items: Sequence[Any], positions: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(items[k] for k in positions)

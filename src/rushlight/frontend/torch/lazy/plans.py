@@ -227,7 +227,8 @@ def _try_out(tracer: Tracer, plan: Plan, metas: Sequence[Meta], floats: int) -> 
     if left and torch.Tag.nondeterministic_seeded in plan.template.op.tags:
         raise CannotTraceError("it has no rule, and draws random numbers")
     plan.fallbacks, plan.draws = tuple(x.what for x in left), SEED in graph.symbols
-    plan.makes_zeros = plan.template.op is compat.aten.zeros_like.default
+    is_counter = plan.template.op is compat.aten.zeros.default and not fresh[0].meta.shape
+    plan.makes_zeros = plan.template.op is compat.aten.zeros_like.default or is_counter
     plan.sized_by_data = bool(graph.unbacked_symbols())
     has_externs = any(isinstance(node.op, Extern) for node in graph.nodes)
     has_effects = has_externs and any(map(must_run, closed.trace.calls))

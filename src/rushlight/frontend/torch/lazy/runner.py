@@ -61,7 +61,7 @@ class StepRunner:
         self.options, self.metrics = Options(), Metrics()
         self.adapter, self.place = TorchAdapter(), compat.CPU
         """The adapter's device is where steps run, and `place` is PyTorch's name for it."""
-        self._has_moved = False
+        self._memory, self._has_moved = HOST, False
         self.plans: dict[Any, Plan] = {}
         self.tape: list[Entry] = []
         self.number = 0
@@ -86,7 +86,8 @@ class StepRunner:
         if not registry.runs_on(chosen.target, name):  # The one that was not named gives way.
             name = HOST.name if device is None else name
             chosen = chosen if "target" in options else replace(chosen, target=None)
-        found = HOST if name == HOST.name else registry.find(chosen.target, name).device
+        is_default = name == HOST.name and chosen.target is None
+        self._memory = found = HOST if is_default else registry.find(chosen.target, name).device
         self.adapter, self.options = TorchAdapter().on(found), chosen
         self.place, self._has_moved = self.adapter.place, self._has_moved or found is not HOST
         self._reported.clear()
@@ -113,19 +114,27 @@ class StepRunner:
             self.run("a tape that holds much memory", anywhere=True)
         self._uploaded += size if self.tape else 0
 
-    def read(self, place: Place, why: str) -> torch.Tensor:
-        """The place's own memory, up to date once the device has done its work."""
+    def read(self, place: Place, why: str, writes: bool = False) -> torch.Tensor:
+        """The place's own memory, up to date once the device has done its work. If the caller
+        `writes` to that, a target's copy of it is dropped."""
         if place.cell.written_in == self.number:
             self.run(why, reading=True)
         if place.cell.error:
             self._raise(place.cell.error)
         with for_lazy.plain_dispatch():
             self._bring([place])
-            return place.real()
+            tensor = place.real()
+        if writes:
+            place.cell.buffer = None
+        return tensor
 
     def _bring(self, places: Sequence[Place]) -> None:
         """Moves data that was made before the device last changed."""
-        for cell in (x.cell for x in places) if self._has_moved else ():
+        for place in places if self._has_moved else ():
+            cell = place.cell
+            if cell.buffer and cell.buffer.device is not self._memory:
+                place.real()
+                cell.buffer = None
             if cell.data is not None and cell.data.device != self.place:
                 cell.data = torch.empty_like(cell.data, device=self.place).copy_(cell.data)
 
@@ -239,12 +248,12 @@ class StepRunner:
                 if not listed:
                     raised.add_note(f"It comes from {entry.source.op}, at {entry.source}.")
             for place in entry.changed if error else ():
-                if place.cell.data is not None:
-                    before.setdefault(place.cell, place.cell.data)
+                if place.cell.has_value:
+                    before.setdefault(place.cell, place.real())
                 place.cell.error = error
         restored = [cell for cell in before if cell.error]
         for cell in restored:
-            cell.data, cell.error = before[cell], None
+            cell.data, cell.buffer, cell.error = before[cell], None, None
         return (errors[0], not restored) if errors else (failure, False)
 
 

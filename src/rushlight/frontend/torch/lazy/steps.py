@@ -6,7 +6,7 @@ from __future__ import annotations
 import itertools
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import torch
@@ -21,12 +21,14 @@ from rushlight.frontend.torch.lazy.fitting import Fit
 from rushlight.frontend.torch.lazy.floats import FloatInputs
 from rushlight.frontend.torch.lazy.plans import Tracer
 from rushlight.frontend.torch.lazy.replay import Replay, Structure, structure_of
-from rushlight.frontend.torch.lazy.tape import Recording
-from rushlight.frontend.torch.rules.importer import import_trace, ops_named
+from rushlight.frontend.torch.lazy.tape import Place, Recording
+from rushlight.frontend.torch.rules.importer import import_for
+from rushlight.frontend.torch.tensors import to_array
 from rushlight.frontend.torch.trace.calls import CannotTraceError
 from rushlight.frontend.torch.trace.recorder import raised_by_fake_kernel
 from rushlight.ir.sizes import evaluate
 from rushlight.ir.unsupported import list_of
+from rushlight.runtime.buffers import BufferDevice
 from rushlight.support.collector import compiling
 from rushlight.support.dump import Dump
 from rushlight.targets import registry
@@ -48,18 +50,18 @@ class CompiledStep:
         updated = [*recording.updated, *recording.zeros]
         closed = replay.close([*map(replay.alias, recording.outputs)], updated)
         dump.stage("aten", closed.trace)
-        graph, left = import_trace(
-            closed, tracer.recorder, keep=ops_named(target.whole_ops), has_lapack=True
-        )
+        graph, left = import_for(target, closed, tracer.recorder)
         if len(left) > sum(len(entry.plan.fallbacks) for entry in recording.entries):
             raise CannotTraceError(f"with symbolic sizes, it cannot compile:{list_of(left)}")
-        layout = closed.signature.layout(graph)
+        weights = frozenset(k for k, x in enumerate(recording.inputs) if x.cell.is_weight)
+        layout = replace(closed.signature.layout(graph), weights=weights)
         code = pipeline.compile_graph(graph, layout, target, dump)
         self._caller = TracedCaller(
             code, graph, closed, fit.examples, symbols, device=target.device
         )
         self._place = TorchAdapter().on(target.device).place
         self._uploads = target.device.holds_tensors
+        self._memory = target.device if isinstance(target.device, BufferDevice) else None
         self._sizes, self._free = fit.sizes, fit.free
         self._originals = [symbols.originals[symbol] for symbol in fit.free]
         guards = compat.guards_of(symbols.shape_env) if fit.free else []
@@ -92,6 +94,11 @@ class CompiledStep:
         if len(self._seeds):
             self._seeds[:] = [x.seed for x in recording.entries if x.seed is not None]
         zeros = {place: self._empty(place.meta).zero_() for place in recording.zeros}
+        if self._memory and self._caller.gives_buffers:
+            return self._run_on_buffers(self._memory, recording, values, zeros)
+        for place in recording.inputs if self._memory else ():
+            if place.cell.buffer:
+                place.real()
         inputs: list[Any] = [zeros.get(place, place.cell.data) for place in recording.inputs]
         scalars = self._scalars
         if self._uploads:
@@ -108,6 +115,33 @@ class CompiledStep:
             place.cell.data = result
         for place, data in zeros.items():
             place.cell.data = data
+        for place in recording.updated if self._memory else ():
+            place.cell.buffer = None
+
+    def _run_on_buffers(
+        self,
+        memory: BufferDevice,
+        recording: Recording,
+        values: Sequence[int],
+        zeros: dict[Place, torch.Tensor],
+    ) -> None:
+        """Whatever the target takes or makes stays in its memory, and leaves the host's."""
+        inputs = {
+            x.cell: x.cell.buffer or memory.buffer(to_array(zeros[x] if x in zeros else x.real()))
+            for x in recording.inputs
+        }
+        scalars = [
+            memory.buffer(table[k, ...].copy())
+            for table in (self._floats, self._seeds)
+            for k in range(len(table))
+        ]
+        with profiling():
+            results = self._caller.run_on_buffers(values, [*inputs.values(), *scalars])
+        made = zip((x.cell for x in recording.outputs), results, strict=True)
+        written = {x.cell for x in (*recording.updated, *zeros)}
+        for cell, buffer in (*inputs.items(), *made):
+            if buffer.array is None or cell in written or not cell.has_value:
+                cell.data, cell.buffer = None, buffer
 
     def _empty(self, meta: Any) -> torch.Tensor:
         return torch.empty_strided(meta.shape, meta.strides, dtype=meta.dtype, device=self._place)

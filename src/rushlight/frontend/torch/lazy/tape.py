@@ -12,10 +12,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from rushlight.frontend.torch import compat
 from rushlight.frontend.torch.lazy.plans import Layout, Plan
-from rushlight.frontend.torch.tensors import strided_view
+from rushlight.frontend.torch.tensors import strided_view, to_array
 from rushlight.frontend.torch.trace.calls import Meta
 from rushlight.ir import Array, SourceLocation
+from rushlight.runtime.buffers import Buffer
 
 FIRST_LIMIT, _LAST_LIMIT = 1 << 10, 1 << 15
 _LONGEST_SWEEP_TURN = 64
@@ -30,18 +32,26 @@ class Owner:
 class Cell:
     """The memory that a tensor shares with its views."""
 
-    __slots__ = ("data", "error", "owner", "read_in", "written_in")
+    __slots__ = ("buffer", "data", "error", "is_weight", "owner", "read_in", "written_in")
 
     def __init__(self, owner: Owner, data: torch.Tensor | None, step: int = -1) -> None:
         self.owner = weakref.ref(owner)
         self.data = data
-        """The dense value before the tape, or None until the op that makes it has run."""
+        """The dense value before the tape. None until the op that makes it has run, and while only
+        `buffer` has it."""
+        self.buffer: Buffer | None = None
+        """The same value, in the memory of another package's target."""
+        self.is_weight = False
         self.error: BaseException | None = None
         self.read_in = self.written_in = step
         """The numbers of the last tapes that read the cell and that changed it."""
 
     def is_live(self) -> bool:
         return self.owner() is not None
+
+    @property
+    def has_value(self) -> bool:
+        return self.data is not None or self.buffer is not None
 
 
 class Place:
@@ -75,7 +85,12 @@ class Place:
 
     def real(self) -> torch.Tensor:
         """The place as an ordinary tensor, which shares the cell's data."""
-        assert self.cell.data is not None
+        if self.cell.data is None:
+            assert self.cell.buffer is not None
+            root: Any = self.root.meta
+            data = compat.empty_strided(root.shape, root.strides, root.dtype)
+            to_array(data)[...] = self.cell.buffer.on_host()
+            self.cell.data = data
         x: Any = self.meta  # Its sizes are integers once it has data.
         return strided_view(self.cell.data, x.dtype, x.shape, x.strides, self.offset, x.math_bits)
 
@@ -143,8 +158,8 @@ class Recording:
             if place not in numbers:
                 self._number(place)
         self.ending = tuple(map(numbers.__getitem__, wanted))
-        self.outputs = [x for x in wanted if x.cell.data is None and x not in self.zeros]
-        self.updated = [x for x in wanted if x.cell.data is not None]
+        self.outputs = [x for x in wanted if not x.cell.has_value and x not in self.zeros]
+        self.updated = [x for x in wanted if x.cell.has_value]
 
     @functools.cached_property
     def floats(self) -> Array:
@@ -233,5 +248,5 @@ def _is_sweep(tape: Sequence[Entry], period: int) -> bool:
     early, late = (
         {x.cell for e in part for x in e.operands} for part in (tape[:half], tape[half:])
     )
-    visited = sum(cell.data is not None and cell.is_live() for cell in late - early)
+    visited = sum(cell.has_value and cell.is_live() for cell in late - early)
     return 2 * visited >= half // period

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,16 @@ class LazyTensor(torch.Tensor):
         for_lazy.DATA.__set__(self, new)
         assert isinstance(new, LazyTensor)  # PyTorch has refused anything else.
         self._place, self._owner = new._place, new._owner
+        self._place.cell.is_weight |= _is_parameter(self)
+
+    def add_(self, *operands: Any, **settings: Any) -> torch.Tensor:
+        return _scaling(torch.Tensor.add_, "alpha", self, [*operands], settings)
+
+    def addcmul_(self, *operands: Any, **settings: Any) -> torch.Tensor:
+        return _scaling(torch.Tensor.addcmul_, "value", self, [*operands], settings)
+
+    def addcdiv_(self, *operands: Any, **settings: Any) -> torch.Tensor:
+        return _scaling(torch.Tensor.addcdiv_, "value", self, [*operands], settings)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         value, suffixes = fetch(self, "printing"), [f"device='{self.device}'"]
@@ -87,9 +98,38 @@ class LazyTensor(torch.Tensor):
         memo[id(self)] = twin.requires_grad_(self.requires_grad)
         others = {name: x for name, x in vars(self).items() if name not in vars(twin)}
         vars(twin).update(copy.deepcopy(others, memo))
+        memo[root]._place.cell.is_weight = self._place.cell.is_weight
         if not isinstance(self, torch.nn.Parameter):
             twin.grad = copy.deepcopy(self.grad, memo)
         return twin
+
+
+def _scaling(
+    method: Callable[..., torch.Tensor],
+    name: str,
+    x: LazyTensor,
+    operands: list[Any],
+    settings: Any,
+) -> torch.Tensor:
+    """Optimisers pass a learning rate that is a tensor where a number is due, and PyTorch would
+    read it. Scaling the operand instead leaves it an input of the step."""
+    scale = settings.get(name)
+    if type(scale) is LazyTensor and operands and not (scale.dim() or scale.requires_grad):
+        first = operands[0]
+        if isinstance(first, torch.Tensor) and first.dtype == x.dtype and x.is_floating_point():
+            operands[0] = first.to(torch.promote_types(x.dtype, torch.float32)) * settings.pop(name)
+    return method(x, *operands, **settings)
+
+
+def _is_parameter(tensor: LazyTensor) -> bool:
+    return bool(vars(tensor).get(for_lazy.PARAMETER_MARK))
+
+
+def _mark_parameter(tensor: LazyTensor, value: bool) -> None:
+    vars(tensor)[for_lazy.PARAMETER_MARK] = tensor._place.cell.is_weight = value
+
+
+setattr(LazyTensor, for_lazy.PARAMETER_MARK, property(_is_parameter, _mark_parameter))
 
 
 def users_attributes(tensor: torch.Tensor) -> dict[str, Any]:
@@ -107,10 +147,10 @@ def wrap(place: Place, owner: Owner) -> LazyTensor:
     return tensor
 
 
-def read(tensor: LazyTensor, why: str) -> torch.Tensor:
+def read(tensor: LazyTensor, why: str, writes: bool = False) -> torch.Tensor:
     """The tensor's own memory, up to date."""
     with RUNNER.lock:
-        return RUNNER.read(tensor._place, why)
+        return RUNNER.read(tensor._place, why, writes)
 
 
 def fetch(tensor: LazyTensor, why: str) -> torch.Tensor:

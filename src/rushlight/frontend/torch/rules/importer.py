@@ -37,6 +37,7 @@ from rushlight.frontend.torch.trace.calls import (
     settings_of,
 )
 from rushlight.frontend.torch.trace.closing import ClosedTrace
+from rushlight.frontend.torch.trace.doubles import float64_ops
 from rushlight.frontend.torch.trace.recorder import Recorder
 from rushlight.frontend.torch.trace.symbols import Scalar
 from rushlight.ir import DType, Graph, Node, Primitive, Symbol, Value, control, make_node
@@ -46,7 +47,9 @@ from rushlight.ir.reproducers import ReproducedError, reported
 from rushlight.ir.sizes import symbols
 from rushlight.ir.unsupported import Unsupported
 from rushlight.ops.random import hashed
+from rushlight.passes.doubles import without_doubles
 from rushlight.support.signals import let_through
+from rushlight.targets.protocol import Target
 
 
 def import_trace(
@@ -73,6 +76,19 @@ def import_trace(
     left = [Unsupported(op.name, source) for op, source in externs if op.is_fallback]
     graph = replace(graph, symbols=tuple(sorted(free, key=lambda symbol: symbol.name)))
     return graph, shared.obstacles + left
+
+
+def import_for(
+    target: Target, closed: ClosedTrace, recorder: Recorder, wrapped_floats: Any = None
+) -> tuple[Graph, list[Unsupported]]:
+    """`import_trace`, for code that a target is to compile and to run beside PyTorch."""
+    keep = ops_named(target.whole_ops)
+    graph, left = import_trace(closed, recorder, wrapped_floats, keep, has_lapack=True)
+    if not (
+        target.has_doubles or any(x.whole_graph for x in left) or any(float64_ops(closed.trace))
+    ):
+        graph = without_doubles(graph, keeps_scalars=True)
+    return graph, left
 
 
 def ops_named(names: Iterable[str]) -> set[compat.OpOverload]:
