@@ -272,7 +272,7 @@ def test_bad_requests_are_named(tmp_path):
         (lambda: rushlight.export(tmp_path / "text.pt2"), "text.pt2 is not a .pt2"),
         (lambda: rushlight.export(tmp_path / "a.rush"), "a.rush is not a .pt2"),
         (lambda: rushlight.export(nn.ReLU(), (torch.ones(1),), keep=["aten.gellu"]), "gellu"),
-        (lambda: rushlight.export(nn.ReLU(), (torch.ones(1),), keep=["aten.relu_"]), "in place"),
+        (lambda: rushlight.export(nn.ReLU(), (torch.ones(1),), keep=["aten.normal_"]), "in place"),
         (
             lambda: rushlight.export(
                 torch.export.export(nn.ReLU(), (torch.ones(1),)), (torch.ones(2),)

@@ -56,7 +56,7 @@ def to_text(
     options, origin = MlirOptions.parse(dialect, settings or {}), snapshot.origin
     passed, contract = passed_arguments(snapshot, seeded=dialect != "torch"), snapshot.contract
     names = [*((x.name,) for x in passed), *(x.names for x in snapshot.state + snapshot.weights)]
-    constants = [x.array for x in snapshot.weights if with_weights]
+    constants = [x.array for x in snapshot.weights if with_weights and not x.is_meta]
     point = EntryPoint(names, constants, {**contract.ranges, **contract.guards}, {}, entry, options)
     if dialect == "torch":
         if origin is None:

@@ -72,7 +72,7 @@ class Program:
         if calibration is not None and not isinstance(calibration, Iterable):
             raise InputError(f"calibration must be an iterable, not {type(calibration).__name__}")
         samples = None if calibration is None else map(self._sample, calibration)
-        return Program(quantised(self._snapshot, scheme, samples, patterns))
+        return Program(quantised(self._snapshot.with_values("quantise"), scheme, samples, patterns))
 
     def _sample(self, given: Any) -> list[Any]:
         """The leaves of one item of a calibration: arguments by position, or by name."""
@@ -113,7 +113,7 @@ class Program:
         """
         from rushlight.program import object_file
 
-        object_file.save(self._snapshot, output_path(path), cpu)
+        object_file.save(self._snapshot.with_values("compile"), output_path(path), cpu)
         warn_if_misnamed(Path(path), "an object file", ".o", ".obj", stacklevel=3)
 
     def compile(
@@ -134,7 +134,7 @@ class Program:
         from rushlight.program.executable import Executable
         from rushlight.program.module import build
 
-        snapshot = self._snapshot.with_known_zeros()
+        snapshot = self._snapshot.with_values("compile").with_known_zeros()
         options = Options.parse(
             None, {"fallback": fallback} | ({} if target is None else {"target": target})
         )

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 from rushlight import ops
-from rushlight.errors import UnsupportedError
+from rushlight.errors import InputError, UnsupportedError
 from rushlight.ir import Array, Graph, Symbol, Value
 from rushlight.ir.binding import bind, inline
 from rushlight.ir.effects import SEED
@@ -26,6 +26,8 @@ class Held(NamedTuple):
 
     names: tuple[str, ...]
     array: Array
+    is_meta: bool = False
+    """Whether its values are unknown, so that `array` gives only its type."""
 
 
 @dataclass(frozen=True)
@@ -101,11 +103,21 @@ class Snapshot:
         """Whether it has random ops, and so needs a seed."""
         return SEED in self.graph.symbols
 
+    def with_values(self, purpose: str) -> Snapshot:
+        """Itself, unless it came from a model on the meta device."""
+        for x in self.state + self.weights:
+            if x.is_meta:
+                raise InputError(
+                    f"cannot {purpose} the program: {x.names[0]} was on the meta device, and has no"
+                    " values. Load the weights before exporting, or write MLIR"
+                )
+        return self
+
     def with_known_zeros(self) -> Snapshot:
         """With constants in the place of integer weights that are all zero, as the zero points of
         symmetric levels are. Then no code is spent on them."""
         first = len(self.graph.inputs) - len(self.weights)
-        zeros = [x.array.dtype.kind in "iu" and not x.array.any() for x in self.weights]
+        zeros = [x.array.dtype.kind in "iu" and not (x.is_meta or x.array.any()) for x in self.weights]
         if not any(zeros):
             return self
         inputs = [Value(x.type) for x in self.graph.inputs]

@@ -47,6 +47,28 @@ def without_transforms(program: torch.export.ExportedProgram) -> torch.export.Ex
 
 
 @_needed
+def off_meta(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
+    """If a program was traced on the meta device, a copy whose graph is for the CPU."""
+    inputs = (x.meta.get("val") for x in program.graph.find_nodes(op="placeholder"))
+    if not any(isinstance(x, torch.Tensor) and x.is_meta for x in inputs):
+        return program
+
+    def moved(x: Any) -> Any:
+        if isinstance(x, torch.Tensor) and x.is_meta and is_fake(x):
+            with x.fake_mode:  # type: ignore[attr-defined]
+                return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="cpu")
+        return torch.device("cpu") if isinstance(x, torch.device) and x.type == "meta" else x
+
+    twin = copy.copy(program)
+    twin._graph_module = copy.deepcopy(program.graph_module)
+    for module in twin.graph_module.modules():
+        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+            node.args, node.kwargs = torch.fx.node.map_aggregate((node.args, node.kwargs), moved)
+            node.meta["val"] = torch.fx.node.map_aggregate(node.meta.get("val"), moved)
+    return twin
+
+
+@_needed
 def dim_names(shape_env: Any) -> dict[Any, str]:
     """The name of the `torch.export.Dim` behind each sympy symbol that has one."""
     names = shape_env.source_name_to_debug_name

@@ -79,6 +79,8 @@ def _parts(name: str, tensor: torch.Tensor) -> list[tuple[str, torch.Tensor]]:
 
 def _identity(name: str, x: torch.Tensor) -> Any:
     """A key that is equal for tensors that show the same memory in the same way."""
+    if x.is_meta:
+        return id(x)
     if not ((x.is_cpu or x.is_cuda) and compat.is_strided(x)) or has_own_kernels(x):
         raise UnsupportedError(
             f"Rushlight cannot export {name}: it is not dense data on the CPU or a GPU"

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from rushlight.errors import UnsupportedError
@@ -37,7 +38,11 @@ _MOST_EXAMPLE_BYTES = 16 << 20
 
 
 def copied(tensor: torch.Tensor) -> Array:
-    """An aligned copy, made by NumPy: on one thread, and on large pages, which are quicker."""
+    """An aligned copy, made by NumPy: on one thread, and on large pages, which are quicker. For a
+    meta tensor, zeros that take no memory."""
+    if tensor.is_meta:
+        zero = to_array(torch.zeros((), dtype=tensor.dtype, device="cpu"))
+        return np.broadcast_to(zero, (*tensor.shape, *zero.shape))
     array = to_array(tensor)
     (copy,) = aligned([TensorType.of(array)])
     copy[...] = array
@@ -104,7 +109,9 @@ class Traced:
         read = graph.used_values()
         state = [k for k in tensors if k in written]
         weights = [k for k in tensors if k not in written and graph.inputs[k] in read]
-        _refuse_shared_state([tensors[k] for k in state + weights], len(state))
+        weights.sort(key=lambda k: not tensors[k][1].is_meta)  # MLIR's arguments come first.
+        real = [k for k in state + weights if not tensors[k][1].is_meta]
+        _refuse_shared_state([tensors[k] for k in real], len({*real} & {*state}))
         inputs = [*self._arguments, *state, *weights]
         count = len(signature.outputs)
         outputs = [*range(count), *(count + written.index(k) for k in inputs if k in written)]
@@ -128,7 +135,7 @@ class Traced:
             self.guards, arguments, graph, numbers, rooms, self.tracer.recorder, self.above_one
         )
         states, frozen = (
-            tuple(Held(tuple(tensors[k][0]), array_of(tensors[k][1])) for k in side)
+            tuple(Held(tuple(names), array_of(x), x.is_meta) for names, x in map(tensors.__getitem__, side))
             for side in (state, weights)
         )
         calling = signature, contract, self.nesting, TorchAdapter()

@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from rushlight.errors import InputError
 from rushlight.frontend.torch import compat
 from rushlight.frontend.torch.compat import for_export
+from rushlight.frontend.torch.export.meta import Hollows
 from rushlight.frontend.torch.export.pt2 import load_pt2
 from rushlight.frontend.torch.trace.canonicalise import RECURRENCES, fake_result
 
@@ -55,7 +56,7 @@ def exported(
         if dynamic_shapes is not None:
             raise InputError("dynamic_shapes cannot change a program that is already exported")
         program = source if isinstance(source, ExportedProgram) else load_pt2(source)
-        return Exported(for_export.without_transforms(program))
+        return Exported(for_export.off_meta(for_export.without_transforms(program)))
     if not callable(source):
         raise InputError(
             "export takes a module, a function, an ExportedProgram or the path of a .pt2 file,"
@@ -67,15 +68,23 @@ def exported(
     module = source if isinstance(source, torch.nn.Module) else _as_module(source, len(args))
     args, kwargs = _distinct((tuple(args), dict(kwargs or {})))
     _refuse_lazy([*module.parameters(), *module.buffers(), args, kwargs])
-    watch = _LayoutWatch()
-    with watch, _restoring_attributes(module, source), _whole_recurrences():
+    watch, hollows = _LayoutWatch(), Hollows()
+    args, kwargs = hollows.within((args, kwargs))
+    with (
+        hollows.in_module(module, _STATE),
+        watch,
+        _restoring_attributes(module, source),
+        _whole_recurrences(),
+    ):
         program = torch.export.export(
             module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=strict
         )
+    program = for_export.without_transforms(program)
+    hollows.put_back(program)
     parameters = inspect.signature(module.forward).parameters.values()
     positional = [x.name for x in parameters if x.kind in _POSITIONAL]
     return Exported(
-        for_export.without_transforms(program), positional, strict or watch.saw_written_layout()
+        program, positional, strict or watch.saw_written_layout()
     )
 
 
