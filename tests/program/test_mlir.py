@@ -207,3 +207,13 @@ def test_texts_share_bfloat16_weights_only_if_they_are_equal(tmp_path):
     model.weight.data += 1
     with pytest.raises(rushlight.InputError, match="holds other weights"):
         rushlight.export(model, (x,)).save_mlir(tmp_path / "m.torch", "torch")
+
+
+def test_an_in_place_op_is_kept_in_its_functional_form():
+    def function(x):
+        return torch.ops.aten.relu6_((x * 9).relu_())
+
+    x = torch.randn(5)
+    text = rushlight.export(function, (x,), keep=["aten.relu_", "aten.relu6_"]).to_mlir("stablehlo")
+    assert 'name = "aten.relu"' in text and 'name = "aten.relu6"' in text
+    check_text(text, "stablehlo", function, (x,))

@@ -179,6 +179,10 @@ def _with_storable_names(snapshot: Snapshot) -> Snapshot:
 def save(snapshot: Snapshot, path: Path, dialect: str, settings: Mapping[str, Any]) -> None:
     _check_dialect(dialect)
     options = MlirOptions.parse(dialect, settings)
+    if any(x.is_meta for x in snapshot.state + snapshot.weights):  # There are no weights to save.
+        with replacing(path) as text_file:
+            text_file.write_text(to_text(snapshot, dialect, True, settings=settings), "ascii")
+        return
     paths, snapshot = checked_paths(path), _with_storable_names(snapshot)
     held = [x for x in snapshot.state + snapshot.weights if x.array.size or not options.drop_empty]
     metadata = {

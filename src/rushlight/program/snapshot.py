@@ -117,7 +117,9 @@ class Snapshot:
         """With constants in the place of integer weights that are all zero, as the zero points of
         symmetric levels are. Then no code is spent on them."""
         first = len(self.graph.inputs) - len(self.weights)
-        zeros = [x.array.dtype.kind in "iu" and not (x.is_meta or x.array.any()) for x in self.weights]
+        zeros = [
+            x.array.dtype.kind in "iu" and not (x.is_meta or x.array.any()) for x in self.weights
+        ]
         if not any(zeros):
             return self
         inputs = [Value(x.type) for x in self.graph.inputs]

@@ -10,9 +10,9 @@ from rushlight.ir import Node, Shape, Size, SourceLocation, Symbol, Value
 from rushlight.ir.effects import Extern
 from rushlight.ir.shapes import dense_strides
 from rushlight.ir.sizes import evaluate
+from rushlight.runtime.buffers import BufferDevice
 from rushlight.runtime.compiled import Allocate, CompiledGraph, check_preconditions
 from rushlight.runtime.devices import Address, Device
-from rushlight.runtime.buffers import BufferDevice
 
 
 @dataclass

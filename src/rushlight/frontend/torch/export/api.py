@@ -13,8 +13,8 @@ from rushlight.frontend.torch.export.reader import take_snapshot
 from rushlight.frontend.torch.export.shortcut import directly
 from rushlight.frontend.torch.export.sources import exported, is_exported
 from rushlight.frontend.torch.export.training import warn_if_training
-from rushlight.frontend.torch.trace.canonicalise import is_never_whole, pure_twin
 from rushlight.frontend.torch.trace.calls import written_positions
+from rushlight.frontend.torch.trace.canonicalise import is_never_whole, pure_twin
 from rushlight.program.program import Program
 from rushlight.support.dump import Dump
 
@@ -63,6 +63,7 @@ def kept_ops(names: Iterable[Any]) -> set[compat.OpOverload]:
         else:
             raise InputError(f"cannot keep {name!r}: there is no such op; one is 'aten.gelu'")
         if all(map(written_positions, overloads)):  # Tracing turns each into its functional twin.
+            found |= {*filter(pure_twin, overloads)}  # So that none is decomposed before that.
             overloads = [pure_twin(overload) or overload for overload in overloads]
         if all(map(is_never_whole, overloads)):
             problem = "it writes in place and has no functional form, or makes several views"

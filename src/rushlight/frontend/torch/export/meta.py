@@ -55,4 +55,6 @@ class Hollows:
         originals = {id(hollow): x for x, hollow in self._made.values()}
         tables: list[dict[str, Any]] = [program.state_dict, program.constants]
         for table in tables:
-            table.update({name: originals[id(x)] for name, x in table.items() if id(x) in originals})
+            table.update(
+                {name: originals[id(x)] for name, x in table.items() if id(x) in originals}
+            )

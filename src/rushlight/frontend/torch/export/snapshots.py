@@ -135,7 +135,10 @@ class Traced:
             self.guards, arguments, graph, numbers, rooms, self.tracer.recorder, self.above_one
         )
         states, frozen = (
-            tuple(Held(tuple(names), array_of(x), x.is_meta) for names, x in map(tensors.__getitem__, side))
+            tuple(
+                Held(tuple(names), array_of(x), x.is_meta)
+                for names, x in map(tensors.__getitem__, side)
+            )
             for side in (state, weights)
         )
         calling = signature, contract, self.nesting, TorchAdapter()

@@ -83,9 +83,7 @@ def exported(
     hollows.put_back(program)
     parameters = inspect.signature(module.forward).parameters.values()
     positional = [x.name for x in parameters if x.kind in _POSITIONAL]
-    return Exported(
-        program, positional, strict or watch.saw_written_layout()
-    )
+    return Exported(program, positional, strict or watch.saw_written_layout())
 
 
 @contextlib.contextmanager
