@@ -8,6 +8,7 @@ import safetensors.torch
 import torch
 import transformers
 from consumers import consumer, iree, validate_tosa
+from exporting import check_text
 from torch import nn
 from torch.export import Dim
 

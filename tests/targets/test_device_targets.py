@@ -17,6 +17,7 @@ from vendors import install, interpreted
 import rushlight
 import rushlight.lazy
 from rushlight.extend import PRIMITIVES, DeviceTarget, DType
+from rushlight.frontend.torch.lazy.single_op import SingleOpRunner
 from rushlight.targets import plugins
 
 moved, roles, alive = Counter(), [], weakref.WeakSet()
@@ -196,6 +197,13 @@ def test_lazy_tensors_are_right_wherever_they_were_last_written():
     x = torch.randn(2, 3)
     *tensors, (places, row) = program(x.to("lazy"), change)
     assert_same([*(y.cpu() for y in tensors), (places.cpu(), row)], [*program(x, lambda _: None)])
+
+
+def test_single_ops_run_on_buffers_as_verify_needs():
+    runner, x, aten = SingleOpRunner(), torch.randn(3), torch.ops.aten
+    doubled = runner.run(aten.add.Tensor, (x, x), {}, "card")
+    assert_same(doubled, x * 2)
+    assert_same(runner.run(aten.add_.Tensor, (doubled, x), {}, "card"), x * 3)
 
 
 def test_a_buffer_is_dropped_with_its_tensor():

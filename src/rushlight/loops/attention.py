@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
 from rushlight import ops
 from rushlight.ir import Axis, DType, Node, Shape, Size, Value, sizes
@@ -181,52 +181,69 @@ def _join(
         nests.write(rows, nests.allocate(log_sums).at((*row, 0)), logged)
 
 
+class Backward:
+    """The loops of an attention's gradient, which the dense and the sparse kind share."""
+
+    def __init__(self, nests: NestBuilder, query: Value, key: Value, value: Value) -> None:
+        self._nests, self._operands = nests, (query, key, value)
+        sharing = query.shape[1] // key.shape[1]
+        self._heads, (batch, key_head) = axes_over(key.shape[:2], "i")
+        self._sharing, (member,) = axes_over([sharing], "h")
+        lengths = query.shape[2], key.shape[2], key.shape[3], value.shape[3]
+        self._axes = [Axis(f"r{k}", n) for k, n in enumerate(lengths)]
+        self.row = batch, key_head * sharing + member, self._axes[0]
+        self.score_at, self._key_row = (*self.row, self._axes[1]), (batch, key_head, self._axes[1])
+
+    def add(self, grad: Value, gradients: Sequence[Value], **fields: Any) -> None:
+        """`fields` are the nest's that say how the weights are worked out."""
+        nests, (query, key, value), read = self._nests, self._operands, self._nests.elements.read
+        (query_axis, key_axis, depth_axis, value_axis), key_row = self._axes, self._key_row
+        places = (*self.row, depth_axis), (*key_row, depth_axis), (*key_row, value_axis)
+        writes = []
+        for x, gradient, at in zip(self._operands, gradients, places, strict=True):
+            index = axes_over(x.shape, "i")[1]  # Each gradient is laid out like its operand.
+            strides = strides_like(x.shape, index, read(x, index))
+            writes.append(nests.allocate(gradient, strides).at(at))
+        nest = AttentionBackwardNest(
+            axes=self._heads,
+            sharing=self._sharing,
+            query_axis=query_axis,
+            key_axis=key_axis,
+            depth_axis=depth_axis,
+            value_axis=value_axis,
+            query=read(query, places[0]),
+            key=matrices(nests, key, places[1], query_axis),
+            value=matrices(nests, value, places[2], query_axis),
+            grad=read(grad, (*self.row, value_axis)),
+            write=writes[0],
+            of_key=writes[1],
+            of_value=writes[2],
+            **fields,
+        )
+        nests.add(nest)
+
+
 def attention_backward(nests: NestBuilder, node: Node) -> None:
     assert isinstance(node.op, AttentionBackward)
     grad, result, log_sums, query, key, value, scale, *tables = node.operands
-    (axes, (batch, key_head)), sharing = (
-        axes_over(key.shape[:2], "i"),
-        query.shape[1] // key.shape[1],
-    )
-    others, (member,) = axes_over([sharing], "h")
-    lengths = query.shape[2], key.shape[2], key.shape[3], value.shape[3]
-    query_axis, key_axis, depth_axis, value_axis = (Axis(f"r{k}", n) for k, n in enumerate(lengths))
-    row, key_row = (batch, key_head * sharing + member, query_axis), (batch, key_head, key_axis)
-    read, dtype = nests.elements.read, scale.dtype
+    loops, read, dtype = Backward(nests, query, key, value), nests.elements.read, scale.dtype
     scaled = Apply(dtype, "mul", (Score(dtype), read(scale, ())))
-    score, factor = _with_tables(nests, scaled, tables, (*row, key_axis))
-    (rows, at), (along, (k,)) = axes_over(log_sums.shape, "i"), axes_over(lengths[3:], "r")
+    score, factor = _with_tables(nests, scaled, tables, loops.score_at)
+    (rows, at), (along, (k,)) = axes_over(log_sums.shape, "i"), axes_over(value.shape[3:], "r")
     expected = nests.temporary(dtype, log_sums.shape)
     sum_of_products(
         nests, expected.at(at), rows, along, *(read(x, (*at, k)) for x in (grad, result))
     )
-    places = (*row, depth_axis), (*key_row, depth_axis), (*key_row, value_axis)
-    writes = []
-    for x, gradient, at in zip((query, key, value), node.results, places, strict=True):
-        index = axes_over(x.shape, "i")[1]  # Each gradient is laid out like its operand.
-        writes.append(nests.allocate(gradient, strides_like(x.shape, index, read(x, index))).at(at))
-    nest = AttentionBackwardNest(
-        axes=axes,
-        sharing=others,
-        query_axis=query_axis,
-        key_axis=key_axis,
-        depth_axis=depth_axis,
-        value_axis=value_axis,
-        query=read(query, places[0]),
-        key=matrices(nests, key, places[1], query_axis),
-        value=matrices(nests, value, places[2], query_axis),
+    loops.add(
+        grad,
+        node.results,
         score=score,
         causal=node.op.causal,
         scale=read(scale, ()),
-        grad=read(grad, (*row, value_axis)),
-        log_sums=read(log_sums, row),
-        expected=expected.at(row),
-        write=writes[0],
-        of_key=writes[1],
-        of_value=writes[2],
+        log_sums=read(log_sums, loops.row),
+        expected=expected.at(loops.row),
         factor=factor,
     )
-    nests.add(nest)
 
 
 def softmax_matmul(nests: NestBuilder, result: Value) -> None:

@@ -6,11 +6,11 @@ import math
 
 from rushlight.ir import Axis, DType, Node, Shape, Value
 from rushlight.ir.sparse_attention import BlockSparse
-from rushlight.loops.attention import matrices
+from rushlight.loops.attention import Backward, matrices
 from rushlight.loops.builder import NestBuilder, converted, strides_like
-from rushlight.loops.expressions import Apply, Literal, Load
+from rushlight.loops.expressions import Apply, Literal
 from rushlight.loops.inlining import fused_scores
-from rushlight.loops.nests import AttentionBackwardNest, AttentionNest, Blocks, axes_over
+from rushlight.loops.nests import AttentionNest, Blocks, axes_over
 
 
 def _blocks(nests: NestBuilder, op: BlockSparse, visible: Value, index: Shape) -> Blocks:
@@ -50,39 +50,16 @@ def sparse_attention(nests: NestBuilder, op: BlockSparse, node: Node, keep_log_s
 
 def sparse_attention_backward(nests: NestBuilder, op: BlockSparse, node: Node) -> None:
     scores, slopes, query, key, value, grad, log_sums, expected, visible = node.operands
-    (axes, (batch, key_head)), read = axes_over(key.shape[:2], "i"), nests.elements.read
-    sharing, dtype = query.shape[1] // key.shape[1], scores.dtype
-    others, (member,) = axes_over([sharing], "h")
-    lengths = query.shape[2], key.shape[2], key.shape[3], value.shape[3]
-    query_axis, key_axis, depth_axis, value_axis = (Axis(f"r{k}", n) for k, n in enumerate(lengths))
-    row, key_row = (batch, key_head * sharing + member, query_axis), (batch, key_head, key_axis)
-    places = (*row, depth_axis), (*key_row, depth_axis), (*key_row, value_axis)
-
-    def written(x: Value, gradient: Value, at: Shape) -> Load:
-        index = axes_over(x.shape, "i")[1]
-        return nests.allocate(gradient, strides_like(x.shape, index, read(x, index))).at(at)
-
-    writes = [*map(written, (query, key, value), node.results, places)]
-    is_blind = Apply(DType.bool, "eq", (read(log_sums, row), Literal(dtype, -math.inf)))
-    nest = AttentionBackwardNest(
-        axes=axes,
-        sharing=others,
-        query_axis=query_axis,
-        key_axis=key_axis,
-        depth_axis=depth_axis,
-        value_axis=value_axis,
-        query=read(query, places[0]),
-        key=matrices(nests, key, places[1], query_axis),
-        value=matrices(nests, value, places[2], query_axis),
-        score=read(scores, (*row, key_axis)),
+    loops, read, dtype = Backward(nests, query, key, value), nests.elements.read, scores.dtype
+    log_sum = read(log_sums, loops.row)
+    is_blind = Apply(DType.bool, "eq", (log_sum, Literal(dtype, -math.inf)))
+    loops.add(
+        grad,
+        node.results,
+        score=read(scores, loops.score_at),
         causal=False,
-        scale=read(slopes, (*row, key_axis)),
-        grad=read(grad, (*row, value_axis)),
-        log_sums=Apply(dtype, "select", (is_blind, Literal(dtype, 0.0), read(log_sums, row))),
-        expected=read(expected, row),
-        write=writes[0],
-        of_key=writes[1],
-        of_value=writes[2],
-        blocks=_blocks(nests, op, visible, (*row, key_axis)),
+        scale=read(slopes, loops.score_at),
+        log_sums=Apply(dtype, "select", (is_blind, Literal(dtype, 0.0), log_sum)),
+        expected=read(expected, loops.row),
+        blocks=_blocks(nests, op, visible, loops.score_at),
     )
-    nests.add(nest)

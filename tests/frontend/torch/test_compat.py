@@ -690,6 +690,21 @@ def test_optimisers_ask_two_functions_for_their_devices(monkeypatch):
     assert all(getattr(*pair)()[-1] == "meta" for pair in lists)
 
 
+def test_a_graphs_nodes_include_those_of_its_branches():
+    module = nn.Module()
+    module.forward = lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, [x])
+    program = torch.export.export(module, (torch.ones(2),))
+    assert {"sin", "cos", "cond"} <= {x.name for x in compat.all_nodes(program.graph_module)}
+
+
+def test_a_program_from_the_meta_device_is_moved_in_a_copy():
+    module = nn.Module()
+    module.forward = lambda x: torch.ones(2, device=x.device) + x
+    program = torch.export.export(module, (torch.ones(2, device="meta"),))
+    assert for_export.off_meta(program).graph_module(torch.ones(2))[0].tolist() == [2, 2]
+    assert all(x.meta["val"].is_meta for x in program.graph.find_nodes(op="placeholder"))
+
+
 def test_vmap_is_carried_out_in_a_copy_of_an_exported_program():
     module = nn.Module()
     module.forward = lambda x: torch.vmap(torch.sin)(x)

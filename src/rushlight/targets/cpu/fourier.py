@@ -21,6 +21,8 @@ from rushlight.targets.cpu.machine import Machine
 
 _LONGEST = 2048
 """The most complex points for which a vector of rows stays in L2."""
+_SMOOTH = (2 * 3 * 5 * 7) ** 16
+"""A multiple of every length whose prime factors all have butterflies."""
 _LONGEST_ROW = 1 << 16
 """The same for one row."""
 _SHORT, _FEW_ROWS, _LANES = 256, 8, 16
@@ -54,7 +56,7 @@ def _points(op: Fourier) -> Size:
 def _width(op: Fourier, dtype: DType, machine: Machine) -> int:
     """The lanes of a kernel that takes one row at a time, or 1 if there can be none."""
     points, most = _points(op), machine.lanes(dtype)
-    if not isinstance(points, int) or not 0 < points <= _LONGEST_ROW or 210**16 % points:
+    if not isinstance(points, int) or not 0 < points <= _LONGEST_ROW or _SMOOTH % points:
         return 1
     return next((n for n in (most, most // 2) if n > 2 and 2 * points % n**2 == 0), 1)
 

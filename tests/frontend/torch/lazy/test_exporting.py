@@ -43,6 +43,9 @@ def train(model, optimizer, x, y):
 def exported(eager, name):
     model, rate = copy.deepcopy(eager).to("lazy"), torch.tensor(1.0, device="lazy")
     optimizer = OPTIMISERS[name](model.parameters(), rate, True)
+    torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda _: 0.5
+    )  # Its write to the rate is left out.
     x, y = (tensor.to("lazy") for tensor in batch())
     early, loss = metrics()["early_runs"], train(model, optimizer, x := x * 2, y)
     assert metrics()["early_runs"] == early

@@ -185,6 +185,12 @@ def tracing(mode: FakeTensorMode, device: torch.device, whole: bool = True) -> I
         yield
 
 
+def all_nodes(module: torch.nn.Module) -> list[torch.fx.Node]:
+    """The nodes of a graph, and of those that its higher-order ops call."""
+    graphs = (x.graph for x in module.modules() if isinstance(x, torch.fx.GraphModule))
+    return [node for graph in graphs for node in graph.nodes]
+
+
 @contextlib.contextmanager
 def without_vendor_ops(device: torch.device) -> Iterator[None]:
     """Keep PyTorch from tracing attention and batch norm on a GPU as cuDNN's ops and their like."""

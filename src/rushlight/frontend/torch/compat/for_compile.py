@@ -114,8 +114,7 @@ def _writes_through_unfold(forward: torch.fx.GraphModule, original: torch.fx.Gra
     """Functionalisation spells such a write as `unfold_backward`, which forgets the old base."""
 
     def count(module: torch.fx.GraphModule, name: str) -> int:
-        graphs = (x.graph for x in module.modules() if isinstance(x, torch.fx.GraphModule))
-        return sum(name in str(node.target) for graph in graphs for node in graph.nodes)
+        return sum(name in str(node.target) for node in compat.all_nodes(module))
 
     sums = count(original, "unfold_backward") + 2 * count(original, "istft")
     return count(original, "unfold") > 0 and count(forward, "unfold_backward") > sums

@@ -12,7 +12,7 @@ from torch._dynamo.source import LocalSource
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
-from rushlight.frontend.torch.compat import CPU, needed_by
+from rushlight.frontend.torch.compat import CPU, all_nodes, needed_by
 
 _T = TypeVar("_T", bound=torch.Tensor)
 _needed = needed_by("rushlight.export")
@@ -33,10 +33,7 @@ def exported_guards(program: torch.export.ExportedProgram) -> list[str]:
 @_needed
 def without_transforms(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
     """The program with `vmap` and its kin carried out. PyTorch exports them as changes of state."""
-    graphs = (
-        x.graph for x in program.graph_module.modules() if isinstance(x, torch.fx.GraphModule)
-    )
-    homes = {getattr(node.target, "__module__", None) for graph in graphs for node in graph.nodes}
+    homes = {getattr(x.target, "__module__", None) for x in all_nodes(program.graph_module)}
     if "torch._functorch.predispatch" not in homes:
         return program
     with warnings.catch_warnings(action="ignore", category=FutureWarning):  # About its own code.
@@ -61,10 +58,10 @@ def off_meta(program: torch.export.ExportedProgram) -> torch.export.ExportedProg
 
     twin = copy.copy(program)
     twin._graph_module = copy.deepcopy(program.graph_module)
-    for module in twin.graph_module.modules():
-        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
-            node.args, node.kwargs = torch.fx.node.map_aggregate((node.args, node.kwargs), moved)
-            node.meta["val"] = torch.fx.node.map_aggregate(node.meta.get("val"), moved)
+    for node in all_nodes(twin.graph_module):
+        node.args, node.kwargs = torch.fx.node.map_aggregate((node.args, node.kwargs), moved)
+        node.meta["val"] = torch.fx.node.map_aggregate(node.meta.get("val"), moved)
+    twin.graph_module.recompile()
     return twin
 
 

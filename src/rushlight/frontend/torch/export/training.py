@@ -27,8 +27,9 @@ def warn_if_training(source: Any, program: ExportedProgram) -> None:
     is_module = isinstance(source, torch.nn.Module)
     if is_module and not any(x.training for x in source.modules()):
         return
-    graphs = (x.graph for x in program.graph_module.modules() if isinstance(x, fx.GraphModule))
-    nodes = [x for graph in graphs for x in graph.nodes if isinstance(x.target, compat.OpOverload)]
+    nodes = [
+        x for x in compat.all_nodes(program.graph_module) if isinstance(x.target, compat.OpOverload)
+    ]
     effects = {_effect(node, is_module) for node in nodes} - {""}
     if is_module and _STATISTICS not in effects and _updates_buffers(program, nodes):
         effects.add("updates its buffers")

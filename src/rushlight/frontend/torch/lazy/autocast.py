@@ -13,7 +13,7 @@ import torch
 
 from rushlight.frontend.torch import compat
 from rushlight.frontend.torch.compat import OpOverload, for_lazy
-from rushlight.frontend.torch.trace.calls import map_leaves
+from rushlight.frontend.torch.trace.calls import leaves, map_leaves
 
 aten = compat.aten
 
@@ -31,19 +31,20 @@ def casting(op: OpOverload, kernel: Callable[..., Any]) -> Callable[..., Any]:
     if op not in for_lazy.autocast_ops():
         return kernel
     name = op.overloadpacket.__name__
+    is_narrow = name in _NARROW.split()
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if not is_on():
             return kernel(*args, **kwargs)
-        dtype = torch.get_autocast_dtype(_BORROWED) if name in _NARROW.split() else torch.float32
+        dtype = torch.get_autocast_dtype(_BORROWED) if is_narrow else torch.float32
 
         def cast(x: Any) -> Any:
             is_float = isinstance(x, torch.Tensor) and x.is_floating_point()
             return x.to(dtype) if is_float and x.dtype is not torch.float64 else x
 
-        found: list[Any] = []
-        map_leaves(found.append, args)
-        if name not in _WIDEST or any(getattr(x, "dtype", None) is torch.float32 for x in found):
+        if name not in _WIDEST or torch.float32 in (
+            getattr(x, "dtype", None) for x in leaves(args)
+        ):
             args, kwargs = map_leaves(cast, (args, kwargs))
         with torch.autocast(_BORROWED, enabled=False):
             return kernel(*args, **kwargs)

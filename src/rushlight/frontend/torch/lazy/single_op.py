@@ -35,4 +35,8 @@ class SingleOpRunner:
             recording = Recording([Entry(plan, operands, made, (), None, ("", 0))], Cell.is_live)
             step, values, _ = self._steps.find(recording, self._tracer, (target, "cpu"))
             list(step.run(recording, values))
-        return filled(plan.results, fresh=[x.cell.data for x in made], tensors=tensors)
+            for k in plan.written:
+                if operands[k].cell.buffer:
+                    tensors[k].copy_(operands[k].real())
+            fresh = [x.real() if x.cell.buffer else x.cell.data for x in made]
+        return filled(plan.results, fresh=fresh, tensors=tensors)

@@ -56,8 +56,7 @@ def _from_span(new: torch.Tensor, old: torch.Tensor, span: torch.Tensor) -> torc
 
 
 def _draws(module: fx.GraphModule) -> bool:
-    graphs = (x.graph for x in module.modules() if isinstance(x, fx.GraphModule))
-    return any(compat.is_random(node) for graph in graphs for node in graph.nodes)
+    return any(map(compat.is_random, compat.all_nodes(module)))
 
 
 class ControlFlow:

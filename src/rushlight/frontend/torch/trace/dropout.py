@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
 
+from rushlight.frontend.torch import compat
 from rushlight.ir import DType
 from rushlight.ops.random import GOLDEN, MIXING, PRECISION
 
@@ -64,11 +65,10 @@ def for_checkpoints(module: fx.GraphModule) -> dict[Any, Callable[..., Any]]:
 
     Its nested compile regions are inlined, since PyTorch would recompute them with new draws.
     """
-    parts = [x for x in module.modules() if isinstance(x, fx.GraphModule)]
-    names = {node: getattr(node.target, "__name__", "") for x in parts for node in x.graph.nodes}
+    names = {node: getattr(node.target, "__name__", "") for node in compat.all_nodes(module)}
     if "tag_activation_checkpoint" not in names.values():
         return {}
     for node in (node for node, name in names.items() if name == "invoke_subgraph"):
         node.target = _region
-        node.graph.owning_module.recompile()
+        cast(fx.GraphModule, node.graph.owning_module).recompile()
     return {torch.ops.aten.native_dropout.default: _dropout}
