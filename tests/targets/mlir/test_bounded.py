@@ -1,14 +1,24 @@
 """`bounded=True`: XLA compiles one executable, without refinement, for every admitted size."""
 
+from dataclasses import replace
+
+import numpy as np
 import pytest
 import torch
 import transformers
 import xla_devices
 from exporting import check_text
+from graphs import RandomGraph, tensor
 from torch.export import Dim
 from torch.nn import functional
 
 import rushlight
+from rushlight.ir import DType, Symbol
+from rushlight.ir.binding import bind
+from rushlight.ir.interpreter import interpret
+from rushlight.ir.pointwise import widened
+from rushlight.targets.mlir.options import EntryPoint, MlirOptions
+from rushlight.targets.mlir.write import write_mlir
 
 ROWS, COLUMNS = Dim.DYNAMIC(max=7), Dim.DYNAMIC(max=10)
 
@@ -41,6 +51,7 @@ def test_movement():
     assert "@main(%0: tensor<?x?xf32, #stablehlo.bounds<7, 10>>" in text
 
 
+@pytest.mark.slow
 def test_padding_reaches_no_result():
     def function(x):
         image, order = x[None, None], x.argsort(1, descending=True)
@@ -52,16 +63,21 @@ def test_padding_reaches_no_result():
     assert "while" not in check(function, *matrices())
 
 
+@pytest.mark.slow
 def test_sizes_that_depend_on_data():
     def function(x):
         picked = x[x > 0]
         return (x > 1).nonzero(), picked, picked.sum(), *x.round().unique(return_counts=True)
 
     check(function, *matrices(), (-torch.ones(2, 2),))
+
+
+def test_a_mask_is_bounded_by_its_length():
     text = check(lambda x: x.masked_select(x > 0), *matrices()[:1], shapes=None)
     assert "-> (tensor<?xf32, #stablehlo.bounds<24>>)" in text
 
 
+@pytest.mark.slow
 def test_a_size_from_a_float_or_from_an_integer_argument():
     def function(x, n):
         return functional.interpolate(x[None], scale_factor=1.15), x[:, :n].sum(1)
@@ -70,6 +86,7 @@ def test_a_size_from_a_float_or_from_an_integer_argument():
     check(function, *calls, shapes=({0: ROWS, 1: COLUMNS}, COLUMNS))
 
 
+@pytest.mark.slow
 def test_control_flow_and_kept_ops():
     def function(x):
         start = torch.tensor(0), x.softmax(0)
@@ -85,6 +102,23 @@ def test_a_llama():
     config = transformers.LlamaConfig(num_attention_heads=4, use_cache=False, **sizes)
     model = transformers.LlamaForCausalLM(config).eval()
     check(model, *[(torch.randint(50, shape),) for shape in [(2, 6), (7, 10), (3, 2)]])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(120))
+def test_random_graphs_agree_with_the_interpreter(seed):
+    graph, numbers = RandomGraph(seed).graph, np.random.default_rng(seed)
+    limited = {x: Symbol(x.name, x.low, 13, x.hint) for x in graph.symbols}
+    graph = replace(graph, inputs=(*graph.inputs, tensor(*graph.symbols, dtype=DType.i32)))
+    graph = replace(bind(graph, limited), symbols=(*limited.values(),))
+    entry = EntryPoint.numbered(len(graph.inputs), options=MlirOptions(bounded=True))
+    run = xla_devices.bounded(write_mlir(graph, "stablehlo", entry))
+    for sizes in (8, 13), (9, 5):
+        values = dict(zip(graph.symbols, sizes, strict=True))
+        draws = (numbers.integers(-3, 5, bind(x.shape, values)) for x in graph.inputs)
+        arrays = [x.dtype.cast(np.asarray(y)) for x, y in zip(graph.inputs, draws, strict=True)]
+        for got, wanted in zip(run(*arrays), interpret(graph, sizes, arrays), strict=True):
+            np.testing.assert_allclose(widened(got.view(wanted.dtype)), widened(wanted), 1e-5, 1e-5)
 
 
 def test_a_size_with_no_bound_is_refused():

@@ -48,6 +48,7 @@ def test_collectives_have_their_replica_groups(devices, world):
         return [
             total,
             pieces[2],
+            torch.ops._c10d_functional.all_reduce_(x + 1, "product", world.group_name),
             collectives.all_reduce(x, "avg", (mesh, 0)),
             *collectives.all_reduce_coalesced([x, x.long()], "max", (mesh, 1)),
             collectives.all_reduce(x.int(), "bxor", (mesh, 1)),
@@ -66,6 +67,7 @@ def test_collectives_have_their_replica_groups(devices, world):
         return [
             xs.sum(0) * 2,
             xs[2],
+            (xs + 1).prod(0),
             column.mean(0),
             row.amax(0),
             row.long().amax(0),
@@ -86,6 +88,7 @@ def test_collectives_have_their_replica_groups(devices, world):
     assert_same(on_replicas(devices, text, xs), [expected(xs, k) for k in range(DEVICES)])
 
 
+@pytest.mark.slow
 def test_collectives_of_dynamic_sizes(devices, world):
     def function(x):
         gathered = collectives.all_gather_tensor(x, 0, world)
@@ -159,6 +162,7 @@ def test_a_mutated_argument_keeps_the_layout_that_jax_gives_it(devices, spec):
     shapes, mesh = [[{0: Dim("n")}]], {"a": 2, "b": 2}
     program = rushlight.export(function, ([torch.ones(4, 6)],), dynamic_shapes=shapes)
     text = program.to_mlir("stablehlo", mesh=mesh, shardings={"xs[0]": spec}, donate=True)
+    assert ("requires n % " in text) == (spec[0] is not None)
     x = np.arange(48, dtype=np.float32).reshape(8, 6)
     (totals, parts), _ = devices(xla_devices.on_mesh, text, mesh, [x], [spec])
     for (a, b), total, part in zip(np.ndindex(2, 2), totals, parts, strict=True):

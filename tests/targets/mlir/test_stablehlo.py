@@ -35,7 +35,9 @@ def test_a_scan_of_static_length_is_one_op():
     check_text(text, "stablehlo", function, *calls)
 
 
-@pytest.mark.parametrize("shape", [(1_000_000,), (2, 100_000, 3)])
+@pytest.mark.parametrize(
+    "shape", [(1_000_000,), pytest.param((2, 100_000, 3), marks=pytest.mark.slow)]
+)
 def test_xla_takes_a_long_scan_in_short_windows(shape):
     x, axis = torch.randint(9, shape), len(shape) // 2
     text = rushlight.export(lambda x: x.cumsum(axis), (x,)).to_mlir("stablehlo")
@@ -62,6 +64,12 @@ def test_a_donated_cache_is_written_in_place(tokens, op):
         assert executable.get_compiled_memory_stats().temp_size_in_bytes < args[0].nbytes // 8
     function(*args)
     assert_same(torch.tensor(np.asarray(cache)), args[0])
+
+
+def test_attention_reads_a_cache_as_it_lies():
+    args = torch.randn(2, 4, 1, 8), torch.randn(2, 4, 50, 8), torch.randn(2, 4, 50, 8)
+    text = check_export(functional.scaled_dot_product_attention, args, dialect="stablehlo")
+    assert "transpose" not in text
 
 
 def test_one_update_at_any_place():

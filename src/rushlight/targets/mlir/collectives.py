@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from dataclasses import dataclass
 
 from rushlight import ops
@@ -76,8 +77,8 @@ def with_collectives(graph: Graph) -> Graph:
     def rule(node: Node) -> list[Value] | None:
         if not isinstance(exchange := _exchange(node), Exchange):
             return None
-        # Any further operands are the sizes of splits.
-        pairs = zip(node.operands, node.results, strict=False)
+        # An op that writes in place gives its tensors twice. Any further operands are splits.
+        pairs = zip(itertools.cycle(node.operands), node.results, strict=False)
         return [_lowered(exchange, x, result.shape) for x, result in pairs]
 
     return rewrite(graph, rule)

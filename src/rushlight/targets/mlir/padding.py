@@ -213,12 +213,15 @@ def _padded_op(node: Node, operands: list[Value]) -> Value:
             return x
         case p.UpdateSlice(starts):
             return _placed(x, operands[1], starts, sizes[1])
-        case p.Gather(axes):  # Its indices are clamped to the true sizes, unless those are zero.
-            x = apply(op, *operands)
+        case p.Gather(axes):
+            pairs = zip(operands[1:], (whole[axis] for axis in axes), strict=True)
+            x = apply(
+                op, x, *(k if isinstance(n, int) else ops.minimum(k, n - 1) for k, n in pairs)
+            )
             for size in (whole[axis] for axis in axes if not known_le(1, whole[axis])):
                 x = ops.select(ops.eq(size, 0), 0, x)
             return x
-        case p.Scatter(axes, combiner) if not is_static(sizes[2]):
+        case p.Scatter(axes, combiner) if not is_static(sizes[2]):  # Its indices are clamped.
             operands[2] = _masked(operands[2], sizes[2], range(len(sizes[2])), -1)
             return apply(ScatterOrDrop(axes, combiner), *operands)
         case p.Reduce(combiner, axes):

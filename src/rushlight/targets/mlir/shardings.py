@@ -78,13 +78,13 @@ class Mesh:
         return spec
 
 
-def input_shardings(
+def input_specs(
     mesh: Mesh, given: Mapping[Any, Any], names: Sequence[Sequence[str]], shapes: Sequence[Shape]
-) -> dict[int, str]:
-    """The sharding of each input that a pattern matches. Its exact name goes before any other
+) -> dict[int, Spec]:
+    """The spec of each input that a pattern matches. Its exact name goes before any other
     pattern, and otherwise the first one wins."""
     specs = {pattern: mesh.spec(pattern, spec) for pattern, spec in given.items()}
-    found: dict[int, str] = {}
+    found: dict[int, Spec] = {}
     used: set[str] = set()
     overruled: dict[str, str] = {}
     for position, (own, shape) in enumerate(zip(names, shapes, strict=True)):
@@ -93,7 +93,7 @@ def input_shardings(
         if matching:
             spec = specs[first := matching[0]]
             _check_fit(mesh, spec, shape, f"the sharding of {first!r} does not fit {own[0]}")
-            found[position] = mesh.sharding(spec)
+            found[position] = spec
             used.update(x for x in matching if specs[x] == spec)
             overruled |= dict.fromkeys(matching, f"{first!r} shards {own[0]} otherwise")
     for pattern in specs:
@@ -122,7 +122,15 @@ class Sharded(Emitter):
 
     def place(self, graph: Graph, entry: EntryPoint) -> Collection[int]:
         mesh, shapes = Mesh(self.options.mesh or {}), [x.shape for x in graph.inputs]
-        self._shardings = input_shardings(mesh, self.options.shardings or {}, entry.names, shapes)
+        specs = input_specs(mesh, self.options.shardings or {}, entry.names, shapes)
+        self._shardings = {position: mesh.sharding(spec) for position, spec in specs.items()}
+        splits = (
+            pair for k, x in specs.items() for pair in zip(shapes[k], mesh.tiles(x), strict=True)
+        )
+        remainders = dict.fromkeys(size % tiles for size, tiles in splits)
+        self.b.module.comments += [
+            f"requires {x} == 0, for a sharding" for x in remainders if x != 0
+        ]
         return self._shardings.keys()
 
     def _sharding(self, position: int | None) -> list[str]:
