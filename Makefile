@@ -15,6 +15,7 @@ TRITON_PIN := $(BIN)/pip list --format freeze | grep -o '^torch==[0-9.]*' \
 PIN_TRITON := $(if $(filter triton,$(NEWEST)),,$(filter-out nightly,$(TORCH)))
 INTERPRET := TRITON_INTERPRET=1
 export TOSA_TOOLS := $(CURDIR)/$(TOSA)
+export TORCH_MLIR := $(CURDIR)/.venv/torch-mlir
 
 .PHONY: demo lint check-locks test test-long conformance halves test-gpu fuzz wheel bench
 .PHONY: bench-quantized bench-export bench-gpu bench-programs bench-pieces bench-sorting bench-ops
@@ -41,7 +42,7 @@ $(VENV)/locks-checked: .ci/check_locks.py constraints-tosa.txt examples/iree_tar
 test: $(VENV)/installed-dev $(TOSA)/installed $(if $(OTHER),,check-locks lint)
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --maxprocesses 8 $(ARGS)
 
-test-long: $(VENV)/installed-dev $(TOSA)/installed
+test-long: $(VENV)/installed-dev $(TOSA)/installed .venv/torch-mlir/installed
 	$(BIN)/pytest -q -m 'pretrained or slow' $(ARGS)
 
 conformance: $(VENV)/installed-dev $(TOSA)/installed .venv/mlir/installed

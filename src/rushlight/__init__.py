@@ -40,8 +40,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "extend":
-        return importlib.import_module("rushlight.extend")
+    if name in ("extend", "fx"):
+        return importlib.import_module(f"rushlight.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'rushlight' has no attribute {name!r}")
     with uncollected():

@@ -83,6 +83,8 @@ def contract_of(
     bare = Contract(tuple(arguments), {}, Graph.of((), (), ()))
     conditions = compat.guards_of(shape_env) if shape_env else []
     conditions = [x for x in conditions if not known.depends_on_data(x)]
+    # Only Dynamo passes floats that vary, and it checks its own guards on them.
+    conditions = [x for x in conditions if all(s.is_integer for s in x.free_symbols)]
     mentioned = [*conditions, *(x.expression for x in numbers if isinstance(x, Scalar))]
     mentioned += [x for x in known.originals.values() if not known.depends_on_data(x)]
     free = {s for x in mentioned for s in x.free_symbols}

@@ -25,10 +25,11 @@ from rushlight.frontend.torch.trace.calls import (
     written_positions,
 )
 from rushlight.frontend.torch.trace.recorder import Recorder
-from rushlight.ir import Array, DType, Expr, Shape, SourceLocation, Symbol, Value
+from rushlight.ir import Array, DType, Expr, Shape, Size, SourceLocation, Symbol, Value
 from rushlight.ir.binding import bind
 from rushlight.ir.pointwise import Convert
 from rushlight.ir.primitives import Constant, SizeValue
+from rushlight.ir.sizes import FloorDiv, Mod, Operation, symbols
 from rushlight.ir.unsupported import Unsupported, list_of
 from rushlight.program.entry import entry_results, passed_arguments
 from rushlight.program.snapshot import Snapshot
@@ -55,6 +56,7 @@ _ENUMS: dict[Any, int] = {
     torch.channels_last_3d: 3,
 }
 """The integers by which TorchScript, and so the dialect, names dtypes, layouts and formats."""
+_MOST_INTEGER = 2**63 - 1
 _ELEMENTS = {"Tensor": "vtensor", "Optional[Tensor]": "optional<vtensor>", "number": "float"}
 
 
@@ -67,6 +69,10 @@ def dialect_ops() -> frozenset[str]:
 
 def _name(op: OpOverload) -> str:
     return str(op).removesuffix(".default")
+
+
+def is_in_dialect(op: OpOverload) -> bool:
+    return _name(op) in dialect_ops()
 
 
 def known_calls(whole: Trace, recorder: Recorder, keep: Container[OpOverload]) -> Trace:
@@ -85,9 +91,9 @@ def known_calls(whole: Trace, recorder: Recorder, keep: Container[OpOverload]) -
             # Its other results are empty, which the dialect's own decomposition does not expect.
             settings = *call.args, False
             yield AtenCall(aten.batch_norm.default, settings, call.results[:1], call.source)
-            yield from (_zeros(empty, call.source) for empty in call.results[1:] if empty)
+            yield from (zeros_for(empty, call.source) for empty in call.results[1:] if empty)
             return
-        whole = _name(op) in dialect_ops() or op in keep or op in within or written_positions(op)
+        whole = is_in_dialect(op) or op in keep or op in within or written_positions(op)
         function = None if whole else decomposition_for(op)
         calls, results = decompose(function, call, recorder) if function else ([], None)
         if results is None:
@@ -109,12 +115,12 @@ def with_inputs(trace: Trace, kept: Sequence[int]) -> Trace:
     named -= {*inputs}
     return Trace(
         inputs,
-        (*(_zeros(x, None) for x in trace.inputs if x in named), *trace.calls),
+        (*(zeros_for(x, None) for x in trace.inputs if x in named), *trace.calls),
         trace.outputs,
     )
 
 
-def _zeros(x: Tensor, source: SourceLocation | None) -> AtenCall:
+def zeros_for(x: Tensor, source: SourceLocation | None) -> AtenCall:
     args = list(x.meta.shape), x.meta.dtype, None, None, None
     return AtenCall(aten.zeros.default, args, (x,), source)
 
@@ -126,6 +132,11 @@ class AtenOrigin:
     trace: Trace
     finish: Callable[[Trace], Trace] | None = None
     """Decomposes what is too slow to do unless the dialect is asked for: long recurrences."""
+    binds_shapes: bool = False
+    """Whether the text ties each dynamic shape to named symbols."""
+
+    def finished(self) -> Trace:
+        return self.finish(self.trace) if self.finish else self.trace
 
     def float64_ops(self) -> list[Unsupported]:
         return [
@@ -139,7 +150,7 @@ class AtenOrigin:
         self, snapshot: Snapshot, names: Sequence[str], constants: Sequence[Array], entry: str
     ) -> str:
         """The MLIR module. The first inputs are arguments with `names`, the rest `constants`."""
-        trace = self.finish(self.trace) if self.finish else self.trace
+        trace = self.finished()
         calls, tensors = trace.calls, iter(trace.inputs)
         writes = (x for x in calls if not x.regions and written_positions(x.op))
         if listing := list_of([Unsupported(str(x.op), x.source) for x in writes]):
@@ -150,6 +161,8 @@ class AtenOrigin:
         writer = _Writer(module := ModuleText(), snapshot.sizes)
         arguments = [writer.argument(x) for x in inputs[: len(names)]]
         writer.measure([x for x in arguments if isinstance(x, MlirTensor)])
+        if self.binds_shapes:
+            writer.bind_shapes(inputs[: len(names)])
         writer.values.update(zip(inputs[len(names) :], map(writer.literal, constants), strict=True))
         for call in calls:
             writer.call(call)
@@ -162,6 +175,21 @@ def _element(dtype: DType) -> str:
     return "s" * (dtype.kind == "i") + printer.element_type(dtype, signless=False)
 
 
+def _affine(size: Size, names: Mapping[Symbol, str]) -> str | None:
+    """A size as a semi-affine expression, unless it takes a minimum or a maximum."""
+    match size:
+        case int():
+            return str(size)
+        case Symbol():
+            return names[size]
+        case Operation():
+            word = {FloorDiv: "floordiv", Mod: "mod"}.get(type(size))
+            left, right = _affine(size.left, names), _affine(size.right, names)
+            return f"(({left}) {word} ({right}))" if word and left and right else None
+    terms = [[*(_affine(x, names) or "" for x in atoms), str(scale)] for atoms, scale in size.terms]
+    return " + ".join(map(" * ".join, terms)) if all(map(all, terms)) else None
+
+
 class _Writer(SizeWriter):
     title = "the torch dialect"
 
@@ -169,6 +197,7 @@ class _Writer(SizeWriter):
         super().__init__(module)
         self.values: dict[Any, Ssa] = {}
         self._fixed = sizes
+        self._binds_shapes = False
 
     def type(self, dtype: DType, shape: Shape) -> str:
         return f"!torch.vtensor<[{','.join(printer.extents(shape))}],{_element(dtype)}>"
@@ -198,6 +227,39 @@ class _Writer(SizeWriter):
         shape = bind(x.meta.shape, self._fixed)
         self.values[x] = self.tensor(self.b.fresh(self._type_of(x)), x.meta.type.dtype, shape)
         return self.values[x]
+
+    def bind_shapes(self, arguments: Sequence[Tensor | Expr]) -> None:
+        """Binds the dynamic shapes of these arguments, and from now on of every result."""
+        self._binds_shapes = True
+        tensors = [x for x in arguments if isinstance(x, Tensor)]
+        for x in tensors:
+            self._symbols_of(bind(x.meta.shape, self._fixed))
+        for x in tensors:
+            self._bind_shape(x)
+
+    def _symbols_of(self, shape: Shape) -> dict[Symbol, Ssa]:
+        found = {}
+        for x in sorted({symbol for size in shape for symbol in symbols(size)}, key=str):
+            low, high = int(max(x.low, -_MOST_INTEGER - 1)), int(min(x.high, _MOST_INTEGER))
+            head = f"torch.symbolic_int {printer.string(x.name)}"
+            text = f"{head} {{min_val = {low}, max_val = {high}}} : !torch.int"
+            found[x] = self.b.op(text, "!torch.int")
+        return found
+
+    def _bind_shape(self, x: Tensor) -> None:
+        shape = bind(x.meta.shape, self._fixed)
+        if not self._binds_shapes or not (named := self._symbols_of(shape)):
+            return
+        names = {symbol: f"s{k}" for k, symbol in enumerate(named)}
+        extents = [_affine(size, names) for size in shape]
+        if all(extents):
+            value, operands = self.values[x], printer.listed(named.values())
+            mapping = (
+                f"affine_map<()[{printer.listed(names.values())}] -> ({printer.listed(extents)})>"
+            )
+            self.b.several(
+                f"torch.bind_symbolic_shape {value}, [{operands}], {mapping} : {value.type}"
+            )
 
     def literal(self, array: Array) -> Ssa:
         dtype = DType.of(array)
@@ -260,7 +322,7 @@ class _Writer(SizeWriter):
             return self._control(call)
         op, args = _scalar_overload(call)
         if isinstance(call.number, Symbol):
-            (item,) = self._op("aten.item", [self.values[args[0]]], "!torch.int")
+            (item,) = self._op("aten.item", [self._operand(args[0], "Tensor")], "!torch.int")
             self.defined[call.number] = item
         if op is aten.alias.default and self._type_of(args[0]) == self._type_of(call.results[0]):
             self.values[call.results[0]] = self._operand(args[0], "Tensor")
@@ -288,6 +350,8 @@ class _Writer(SizeWriter):
             for axis, size in enumerate(shape):
                 if isinstance(size, Symbol) and not self.knows(size):  # An unbacked size.
                     self.defined[size] = self.size_of(self.tensor(held, DType.bool, shape), axis)
+            if result:
+                self._bind_shape(result)
 
     def _run(self, part: Trace, operands: Sequence[Ssa]) -> list[Ssa]:
         self.values.update(zip(part.inputs, operands, strict=True))
@@ -310,7 +374,7 @@ class _Writer(SizeWriter):
             made = self.b.generic("torch.prim.If", [self._truth(operands[0])], results, branches)
         else:
             (condition, body), fixed = call.regions, operands[len(results) :]
-            head = [self.size(2**63 - 1), self._truth(*self._run(condition, operands))]
+            head = [self.size(_MOST_INTEGER), self._truth(*self._run(condition, operands))]
             arguments = [*map(self.b.fresh, ["!torch.int", *results])]
             with self.b.block() as block:
                 state = self._run(body, arguments[1:] + fixed)

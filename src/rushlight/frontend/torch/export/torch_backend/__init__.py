@@ -1,0 +1,1 @@
+"""Brings a trace within torch-mlir's back-end contract: the ATen ops that its back ends take."""
