@@ -12,10 +12,10 @@ HOME = Path(os.environ.get("TORCH_MLIR", Path(sys.prefix) / "torch-mlir"))
 TO_LINALG = "torch-backend-to-linalg-on-tensors-backend-pipeline"
 
 
-def optimised(text, pipeline):
+def optimised(text, pipeline, *flags):
     """The text after some passes, which run in a process of their own since they may abort."""
     tool = HOME / "torch_mlir" / "_mlir_libs" / "torch-mlir-opt"
-    command = [tool, f"--pass-pipeline=builtin.module({pipeline})"]
+    command = [tool, f"--pass-pipeline=builtin.module({pipeline})", *flags]
     done = subprocess.run(command, input=text, capture_output=True, text=True)
     if done.returncode:
         raise ConsumerError("\n".join(line[:400] for line in done.stderr.splitlines()[:9]))
@@ -24,7 +24,7 @@ def optimised(text, pipeline):
 
 def through_linalg(text):
     """Lowers the text by torch-mlir's back-end pipeline alone, and runs the result on IREE."""
-    return iree(optimised(text, TO_LINALG), "tm_tensor")
+    return iree(optimised(text, TO_LINALG, "--mlir-print-op-generic"), "tm_tensor")
 
 
 @contextlib.contextmanager

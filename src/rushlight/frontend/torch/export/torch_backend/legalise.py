@@ -28,8 +28,8 @@ from rushlight.frontend.torch.trace.calls import (
 )
 from rushlight.frontend.torch.trace.recorder import Recorder, raised_by_fake_kernel
 from rushlight.frontend.torch.trace.symbols import Symbols
-from rushlight.ir import Expr, Symbol
-from rushlight.ir.sizes import symbols
+from rushlight.ir import Expr, Shape, Symbol
+from rushlight.ir.sizes import divide_exactly, product, symbols
 from rushlight.ir.unsupported import Unsupported
 
 aten = compat.aten
@@ -39,6 +39,7 @@ _WITHOUT_INDICES = {
     aten.max_pool3d_with_indices.default: aten.max_pool3d.default,
 }
 _MAY_DO_NOTHING = (aten._to_copy.default, aten.expand.default, aten.view.default)
+_ASSUMED = {"Unequality": [(0,), (1,)], "GreaterThan": [(0,), (1,), (2,)]}
 _LEAST_INTEGER = -(2**62)
 
 
@@ -166,25 +167,28 @@ class _Legaliser:
             if is_ours or not raised_by_fake_kernel(error):
                 raise
             calls, results = [], None
-        guards = [x for x in compat.guards_of(shape_env) if x not in known]
-        if guards and "GUARDS" in __import__("os").environ:
-            print("GUARD", call.op, is_ours, guards)
-        if not is_ours and not all(map(_is_about_layout, guards)):
+        guards = (x for x in compat.guards_of(shape_env) if x not in known)
+        if not is_ours and not all(self._is_assumed(x, call) for x in guards):
             self._recorder = self._new_recorder()
         elif results is not None and len(results) == len(call.results):
             back = {twin: x for x, twin in twins.items()}
             calls = [replace(x, args=_substituted(x.args, back)) for x in calls]
             yield calls, _substituted(results, back)
 
+    def _is_assumed(self, guard: Any, call: AtenCall) -> bool:
+        """Whether a guard only compares a product of the call's sizes with 0, 1 or 2. All of
+        export's tracing takes dynamic sizes to be at least 2."""
+        if guard.args[1:] not in _ASSUMED.get(type(guard).__name__, ()):
+            return False
+        size = self._recorder.symbols.convert(guard.args[0])
+        for x in _tensors((call.args, call.results)):
+            for extent in (x for x in x.meta.shape if isinstance(x, Expr)):
+                size = divide_exactly(size, extent) or size
+        return isinstance(size, int)
+
 
 def _in_order(function: Callable[..., Any], op: OpOverload) -> Callable[..., Any]:
     return lambda *args, **kwargs: function(*in_schema_order(op, args, kwargs))
-
-
-def _is_about_layout(guard: Any) -> bool:
-    """Whether a guard says only that a size is not 0 or 1, as all of export's tracing assumes."""
-    name = type(guard).__name__
-    return name == "Unequality" and guard.rhs in (0, 1)
 
 
 def _pruned(trace: Trace) -> Trace:
@@ -208,9 +212,25 @@ def _in_dialect_names(trace: Trace, keep: Container[OpOverload]) -> Trace:
         found = call if call.op in keep or regions or not call.results else _renamed(call, used)
         if isinstance(found, Tensor):
             same[_tensors(call.results)[0]] = found
+        elif found.op is aten.view.default and _is_ambiguous(found.args[0].meta.shape, found.args[1]):
+            x, shape = found.args
+            flat = Tensor(Meta.contiguous(x.meta.dtype, [product(shape)]))
+            calls.append(replace(found, args=(x, [product(shape)]), results=(flat,)))
+            calls.append(replace(found, args=(flat, shape)))
         else:
             calls.append(found)
     return Trace(trace.inputs, tuple(calls), _substituted(trace.outputs, same))
+
+
+def _is_ambiguous(old: Shape, new: Shape) -> bool:
+    """Whether a view must go by way of a vector. torch-mlir pairs up dynamic axes by guessing: it
+    takes the second axis of [?, ?, 8] to be 1 if the view is [?, 8]."""
+
+    def dynamic(shape: Shape) -> list[Any]:
+        return [(product(shape[:k]), x) for k, x in enumerate(shape) if isinstance(x, Expr)]
+
+    is_plain = dynamic(old) == dynamic(new) and len(dynamic(old)) <= 1
+    return min(len(old), len(new)) > 1 and not is_plain
 
 
 def _renamed(call: AtenCall, used: Container[Tensor | None]) -> AtenCall | Tensor:
@@ -225,6 +245,8 @@ def _renamed(call: AtenCall, used: Container[Tensor | None]) -> AtenCall | Tenso
         return Tensor(result.meta, torch.scalar_tensor(x, dtype=dtype))
     if op in (aten._to_copy.default, aten.scalar_tensor.default):
         return replace(call, op=aten.to.dtype, args=(x, dtype, False, False, None))
+    if op is aten.expand.default and product(x.meta.shape) == product(shape):
+        op = aten.view.default  # torch-mlir cannot broadcast a scalar to the shape [1].
     if op is aten.expand.default:
         given = (None,) * (len(shape) - len(x.meta.shape)) + x.meta.shape
         sizes = [
@@ -232,7 +254,7 @@ def _renamed(call: AtenCall, used: Container[Tensor | None]) -> AtenCall | Tenso
         ]
         return replace(call, op=aten.broadcast_to.default, args=(x, sizes))
     if op is aten.view.default:
-        return replace(call, args=(x, list(shape)))
+        return replace(call, op=op, args=(x, list(shape)))
     if op is aten.index.Tensor:
         return replace(call, op=aten.index.Tensor_hacked_twin)
     if op is aten.index_put.default:

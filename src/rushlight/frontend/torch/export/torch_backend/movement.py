@@ -40,6 +40,11 @@ def _view(x: Tensor, shape: Any, *_: Any) -> Tensor:
     return x.view(shape)
 
 
+@decomposes("view.dtype")
+def _bitcast(x: Tensor, dtype: torch.dtype) -> Any:
+    return x if dtype is x.dtype else NotImplemented
+
+
 @decomposes("t")
 def _t(x: Tensor) -> Tensor:
     return x.transpose(0, 1) if x.dim() == 2 else x
@@ -51,7 +56,8 @@ def _on_axes(op: OpOverload, x: Tensor, *dims: Any) -> Any:
         return x
     if op is aten.transpose.int:
         return NotImplemented
-    return op(x, [axis % x.dim() for axis in dims[0]])
+    axes = [axis % x.dim() for axis in dims[0]]
+    return x if op is aten.permute.default and axes == sorted(axes) else op(x, axes)
 
 
 @decomposes("squeeze squeeze.dim squeeze.dims")
@@ -186,7 +192,8 @@ def _diagonal(x: Tensor, offset: int, *dims: int) -> Tensor:
 @decomposes("diagonal_scatter")
 def _diagonal_scatter(x: Tensor, source: Tensor, offset: int, *dims: int) -> Tensor:
     x = x.movedim(dims, (-2, -1))
-    return _index_put(x, _on_diagonal(x, offset), source, False).movedim((-2, -1), dims)
+    updated: Tensor = aten.index_put(x, _on_diagonal(x, offset), source)
+    return updated.movedim((-2, -1), dims)
 
 
 @decomposes("diag_embed")
@@ -208,11 +215,22 @@ def _moved(x: Tensor, axes: Sequence[int], first: int) -> Tensor:
     return x if places == [*axes] else x.movedim(tuple(axes), tuple(places))
 
 
+def _row_numbers(indices: Sequence[Tensor], sizes: Sequence[Any]) -> Tensor:
+    """The positions that the indices have once the leading axes are flattened."""
+    rows, *others = (torch.where(k < 0, k + n, k) for k, n in zip(indices, sizes, strict=False))
+    for index, size in zip(others, sizes[1:], strict=False):
+        rows = rows * size + index
+    return rows
+
+
 @decomposes("index.Tensor _unsafe_index.Tensor")
 def _index(x: Tensor, indices: Sequence[Any]) -> Tensor:
-    """The contract's op indexes the leading axes alone."""
+    """The contract's op indexes the leading axes alone, and broadcasts only static sizes."""
     axes, given, place = _indexed_first(x, indices)
-    picked = aten.index.Tensor(_moved(x, axes, 0), given)
+    x = _moved(x, axes, 0)
+    if len(axes) > 1 and not all(isinstance(size, int) for k in given for size in k.shape):
+        x, given = x.flatten(0, len(axes) - 1), [_row_numbers(given, x.shape)]
+    picked = aten.index.Tensor(x, given)
     return _moved(picked, range(max(index.dim() for index in given)), place)
 
 
@@ -225,9 +243,7 @@ def _index_put(x: Tensor, indices: Sequence[Any], new: Tensor, accumulate: bool,
         return torch.where(mask[(..., *[None] * (x.dim() - axes[0] - mask.dim()))].bool(), new, x)
     front = _moved(x, axes, 0)
     sizes, rest = front.shape[: len(axes)], front.shape[len(axes) :]
-    rows = torch.scalar_tensor(0, dtype=torch.int64)
-    for index, size in zip(given, sizes, strict=True):
-        rows = rows * size + torch.where(index < 0, index + size, index)
+    rows = _row_numbers(given, sizes)
     shape = [*rest[:place], *rows.shape, *rest[place:]]
     new = _moved(
         new[(0,) * (new.dim() - len(shape))].expand(shape), range(place, place + rows.dim()), 0
@@ -238,9 +254,14 @@ def _index_put(x: Tensor, indices: Sequence[Any], new: Tensor, accumulate: bool,
     return updated.movedim(tuple(range(len(axes))), tuple(axes))
 
 
+@decomposes("take")
+def _take(x: Tensor, places: Tensor) -> Tensor:
+    return _index(x.flatten(), [places])
+
+
 @decomposes("put")
 def _put(x: Tensor, places: Tensor, new: Tensor, accumulate: bool) -> Tensor:
-    return _index_put(x.flatten(), [places.flatten()], new.flatten(), accumulate).reshape(x.shape)
+    return x.flatten().index_put((places.flatten(),), new.flatten(), accumulate).reshape(x.shape)
 
 
 @decomposes("index_select")

@@ -110,6 +110,8 @@ def _binary(op: OpOverload, x: Any, y: Any, setting: Any = None) -> Any:
     takes_number = f"{name}.Scalar" in _TAKES_NUMBERS and (name != "div" or is_true_division)
     if isinstance(y, Tensor) or not takes_number:
         y = as_tensor(y, dtype)
+    if name == "pow":  # torch-mlir folds constants to the shape of the base.
+        x, y = torch.broadcast_tensors(as_tensor(x, dtype), y)
     keywords = {} if setting is None else {"rounding_mode" if name == "div" else "alpha": setting}
     return getattr(torch, name)(as_tensor(x, dtype), y, **keywords)
 
@@ -295,6 +297,12 @@ def _randint(*args: Any) -> Tensor:
     low, high, shape = (0, *args)[-7:-4]
     steps: Tensor = (_uniform(shape, torch.float64) * (high - low)).long() + low
     return steps
+
+
+@decomposes("randint_like randint_like.low_dtype")
+def _randint_like(x: Tensor, *args: Any) -> Tensor:
+    low, high = (0, *args)[-7:-5]
+    return torch.randint(low, high, x.shape)
 
 
 @decomposes("bernoulli bernoulli.p bernoulli.Tensor")

@@ -37,7 +37,7 @@ LEGAL = frozenset(
         sum sum.dim_IntList prod.dim_int max.dim min.dim cumsum cumprod sort
         mm bmm convolution avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d
         adaptive_max_pool2d adaptive_max_pool3d max_pool2d_with_indices max_pool3d_with_indices
-        view view.dtype permute transpose.int unsqueeze squeeze.dim slice.Tensor slice_scatter cat
+        view permute transpose.int unsqueeze squeeze.dim slice.Tensor slice_scatter cat
         flip constant_pad_nd embedding gather index_select scatter.src scatter_reduce.two
         arange.start_step uniform multinomial _local_scalar_dense
         expand _to_copy scalar_tensor index.Tensor index_put
