@@ -26,8 +26,12 @@ VALUES_CHECKED = ("roberta", "gemma2", "t5", "swin", "mobilenet_v1", "wav2vec2")
 
 def within_contract(function, *args, **settings):
     text = str(rushlight.export_and_import(function, *args, output_type="torch", **settings))
-    passes = "torch-verify-backend-contract-no-decompositions,func.func(torch-decompose-complex-ops)"
-    before, after = (set(re.findall(r"torch\.aten\.[\w.]+", x)) for x in (text, optimised(text, passes)))
+    passes = (
+        "torch-verify-backend-contract-no-decompositions,func.func(torch-decompose-complex-ops)"
+    )
+    before, after = (
+        set(re.findall(r"torch\.aten\.[\w.]+", x)) for x in (text, optimised(text, passes))
+    )
     assert after <= before
     return text
 
@@ -95,7 +99,14 @@ def indexing(x):
     written = x.clone()
     written[:, places, :, 1] = x[0, 0, :, 0]
     written[x[:, :, 0, 0] > 0] = x[0, 0]
-    return written, x[:, places, :, places], x[-1].roll(2, -1), x.triu(1), x[x > 0], x.repeat(2, 1, 1, 2)
+    return (
+        written,
+        x[:, places, :, places],
+        x[-1].roll(2, -1),
+        x.triu(1),
+        x[x > 0],
+        x.repeat(2, 1, 1, 2),
+    )
 
 
 def reductions(x):
@@ -129,7 +140,12 @@ def test_the_graph_of_a_backward_pass():
             logits = F.linear(F.gelu(F.layer_norm(features.flatten(1), [16])), weights[2])
             return torch.autograd.grad(F.cross_entropy(logits, labels), weights)
 
-    args = torch.randn(3, 2, 8, 8), torch.randn(4, 1, 3, 3), torch.randn(5, 16), torch.tensor([0, 4, 2])
+    args = (
+        torch.randn(3, 2, 8, 8),
+        torch.randn(4, 1, 3, 3),
+        torch.randn(5, 16),
+        torch.tensor([0, 4, 2]),
+    )
     text = str(fx.stateless_fx_import(make_fx(gradients)(*args), "torch"))
     check_text(text, "torch", gradients, args, run=through_linalg(text))
 
@@ -151,6 +167,8 @@ def test_torch_mlirs_own_bindings_come_first():
             assert isinstance(module, ir.Module) and module.operation.verify()
         for home in (fx, rushlight):
             module = home.export_and_import(model, x, output_type="torch")
-            compiler_utils.run_pipeline_with_repro_report(module, f"builtin.module({TO_LINALG})", "")
+            compiler_utils.run_pipeline_with_repro_report(
+                module, f"builtin.module({TO_LINALG})", ""
+            )
             module.operation.write_bytecode(io.BytesIO())
             assert "linalg.matmul" in str(module) and "torch.aten" not in str(module)

@@ -212,7 +212,9 @@ def _in_dialect_names(trace: Trace, keep: Container[OpOverload]) -> Trace:
         found = call if call.op in keep or regions or not call.results else _renamed(call, used)
         if isinstance(found, Tensor):
             same[_tensors(call.results)[0]] = found
-        elif found.op is aten.view.default and _is_ambiguous(found.args[0].meta.shape, found.args[1]):
+        elif found.op is aten.view.default and _is_ambiguous(
+            found.args[0].meta.shape, found.args[1]
+        ):
             x, shape = found.args
             flat = Tensor(Meta.contiguous(x.meta.dtype, [product(shape)]))
             calls.append(replace(found, args=(x, [product(shape)]), results=(flat,)))
