@@ -245,7 +245,12 @@ def test_empty_tensors_within_a_program_vanish():
         joined = torch.cond(
             x.sum() > 0, lambda a, b: torch.cat([a, b]), lambda a, b: a.sum() - b, (none, x)
         )
-        return joined, none.T @ none, none.softmax(0).prod(0), F.gelu(none).sum(0)
+        return (
+            joined,
+            none.T @ none,
+            none.softmax(0).prod(0),
+            F.gelu(F.batch_norm(none, x[0], x[1])).sum(0),
+        )
 
     text = rushlight.export(function, randn((2, 3)), keep=["aten.gelu"]).to_mlir("tosa")
     check_text(text, "tosa", function, (torch.rand(2, 3),), (-torch.rand(2, 3),))

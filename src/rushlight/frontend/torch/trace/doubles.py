@@ -13,7 +13,11 @@ _ON_NUMBERS = (compat.aten.scalar_tensor.default, compat.aten._local_scalar_dens
 def float64_ops(trace: Trace) -> Iterator[Unsupported]:
     """The calls that give or take a tensor of f64 that does not merely stand for a number."""
     given = {*trace.inputs}
+    used = {x for call in trace.calls for x in leaves(call.args) if isinstance(x, Tensor)}
+    used.update(trace.outputs)
     for call in trace.calls:
+        if call.op is compat.aten.empty.memory_format and call.results[0] not in used:
+            continue  # As in PyTorch's batch norm of an empty batch.
         for region in call.regions:
             yield from float64_ops(region)
         read = (x for x in leaves(call.args) if isinstance(x, Tensor))
