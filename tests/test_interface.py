@@ -22,12 +22,14 @@ FUNCTIONS = """
     rushlight.load(path)
     rushlight.verify(source, args=(), target='cpu', *, kwargs=None, quantize=None)
     lazy.configure(*, target=None, fallback=None, device=None)
-    lazy.mark_step() lazy.metrics() lazy.op_by_op() lazy.pending(*outputs)
-    extend.name_of(op) extend.rule(op) extend.to_mlir(graph, dialect)
+    lazy.mark_step() lazy.metrics() lazy.op_by_op()
+    lazy.pending(*outputs, arguments=None, model=None, optimizer=None)
+    extend.name_of(op) extend.rule(op) extend.to_mlir(graph, dialect, aliases=None)
     target.compile(graph) target.takes(node)
     program.compile(target=None, fallback='error', *, device=None)
     program.specialize(*args, **kwargs) program.quantize(scheme, calibration=None, skip=())
-    program.save_mlir(path, dialect) program.save_object(path, cpu=None) program.to_mlir(dialect)
+    program.save_mlir(path, dialect, **options) program.save_object(path, cpu=None)
+    program.to_mlir(dialect, **options)
     executable.fresh() executable.save(path)
     explanation.save_html(path) explanation.to_dict()
     ops.add(a, b) ops.sub(a, b) ops.mul(a, b) ops.div(a, b) ops.minimum(a, b) ops.maximum(a, b)
@@ -110,7 +112,7 @@ def test_the_public_names():
     assert all(issubclass(getattr(rushlight, x), rushlight.RushlightError) for x in kinds)
     assert issubclass(errors.FallbackWarning, UserWarning)
     assert dir(lazy) == ["configure", "mark_step", "metrics", "op_by_op", "pending"]
-    listed = "DType Graph Node PRIMITIVES Target Value name_of ops rule to_mlir"
+    listed = "DType DeviceTarget Graph Node PRIMITIVES Target Value name_of ops rule to_mlir"
     assert dir(extend) == listed.split()
     assert set(PRIMITIVES.split()) <= extend.PRIMITIVES
     dtypes = "bool i8 i16 i32 i64 u8 u16 u32 u64 f16 bf16 f32 f64"

@@ -68,7 +68,8 @@ def _optimiser_tensors(
                 )
             yield f"optimizer.state.{known.get(id(parameter), k)}.{key}", x
     for k, group in enumerate(optimizer.param_groups):
-        yield from ((f"optimizer.param_groups.{k}.{key}", x) for key, x in group.items())
+        for key in optimizer.defaults:  # A scheduler's own entries are no part of the step.
+            yield f"optimizer.param_groups.{k}.{key}", group.get(key)
 
 
 def _counts_steps(optimizer: torch.optim.Optimizer) -> bool:
