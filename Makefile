@@ -19,6 +19,7 @@ export TORCH_MLIR := $(CURDIR)/.venv/torch-mlir
 
 .PHONY: demo lint check-locks test test-long conformance halves test-gpu fuzz wheel bench
 .PHONY: bench-quantized bench-export bench-gpu bench-programs bench-pieces bench-sorting bench-ops
+.PHONY: bench-caches
 .PHONY: bench-models bench-generate bench-shapes bench-scaling bench-training bench-serving
 .PHONY: bench-numerics bench-finetuning
 
@@ -91,6 +92,9 @@ bench-gpu: $(VENV)/installed-dev
 bench-export: $(VENV)/installed-dev .venv/torch-mlir/installed
 	$(BIN)/python -m compileall -q src  # As pip does when it installs a package.
 	$(BIN)/python benchmarks/export.py $(ARGS)
+
+bench-caches: $(VENV)/installed-dev
+	$(BIN)/python benchmarks/caches.py $(ARGS)
 
 bench-sorting: $(VENV)/installed-dev $(TOSA)/installed
 	$(INTERPRET) $(BIN)/python benchmarks/sorting.py $(ARGS)

@@ -1,5 +1,5 @@
-"""Restates scatters so that they write whole slices, of the tensor itself and not of a view of it.
-A consumer can then update a KV cache in place."""
+"""Restates scatters and updates so that they write whole slices, to a tensor itself and not to a
+view of it. A consumer can then update a KV cache in place."""
 
 from collections.abc import Sequence
 
@@ -10,9 +10,12 @@ from rushlight.passes.rewrite import Maker, rewrite, substituted
 
 
 def with_slice_scatters(graph: Graph) -> Graph:
-    if not any(isinstance(node.op, p.Scatter) for node in graph.walk()):
+    if not any(isinstance(node.op, p.Scatter | p.UpdateSlice) for node in graph.walk()):
         return graph
-    makers = {old: new for node in graph.nodes for old, new in _through_view(node).items()}
+    makers: dict[Node, Maker] = {}
+    for node in reversed(graph.nodes):
+        if makers.keys().isdisjoint(found := _through_view(node)):
+            makers |= found
     return rewrite(substituted(graph, makers), _of_whole_axes)
 
 
@@ -50,42 +53,58 @@ def _long(shape: Sequence[Size]) -> list[int]:
     return [axis for axis, size in enumerate(shape) if size != 1]
 
 
+def _is_movable(write: Node) -> bool:
+    """Whether a write takes all of each axis of size 1, so that those can be left out."""
+    view, new = write.operands[0].shape, write.operands[1].shape
+    if isinstance(write.op, p.Scatter):
+        return 1 not in (view[axis] for axis in write.op.axes)
+    return all(count == 1 for size, count in zip(view, new, strict=True) if size == 1)
+
+
 def _through_view(node: Node) -> dict[Node, Maker]:
-    """`x[k].index_copy_(...)` takes a part of `x`, scatters into that and puts it back. This makes
-    `k` a further index of each scatter."""
+    """A write to `x[k]` takes a part of `x`, updates that and puts it back. This makes `k` a
+    further index of each update."""
     if not isinstance(op := node.op, p.UpdateSlice):
         return {}
-    (x, part), scatters = node.operands, list[Node]()
-    shape = part.shape
-    while part.node and isinstance(part.op, p.Reshape | p.Scatter):
-        scatters += [part.node] * isinstance(part.op, p.Scatter)
+    (x, part), writes = node.operands, list[Node]()
+    taken = p.Slice(op.starts, op.steps, part.shape)
+    while part.node and isinstance(part.op, p.Reshape | p.Scatter | p.UpdateSlice):
+        writes += [] if isinstance(part.op, p.Reshape) else [part.node]
         part = part.operands[0]
-    if part.op != p.Slice(op.starts, op.steps, shape) or part.operands[0] is not x:
+    if not writes or part.op != taken or part.operands[0] is not x:
         return {}
-    long, wholes = _long(shape), list[Value]()
-    lengths = [[x.shape[k] for k in long], [shape[k] for k in long]]
-    lengths += [[n for n in each.results[0].shape if n != 1] for each in scatters]
-    if not scatters or any(each != lengths[0] for each in lengths):
+    kept = [x.shape[axis] for axis in _long(taken.shape)]
+    shapes = [taken.shape, *(write.results[0].shape for write in writes)]
+    if any([size for size in shape if size != 1] != kept for shape in shapes):
         return {}
+    if not all(map(_is_movable, writes)):
+        return {}
+    wholes: list[Value] = []
 
-    def scatter(old: Node) -> Maker:
-        inner, view = old.op, old.results[0].shape
-        assert isinstance(inner, p.Scatter)
-        outer = dict(zip(_long(view), long, strict=True))
-
+    def moved(write: Node) -> Maker:
         def make(operands: Sequence[Value]) -> list[Value]:
-            whole, updates, *indices = operands
-            picked = indices[0].shape
-            at = {
-                k: ops.full(picked, n, DType.i64) for k, n in enumerate(op.starts) if k not in long
-            }
-            at |= {outer[k]: i for k, i in zip(inner.axes, indices, strict=True) if k in outer}
-            axes = sorted(at)
-            updates = ops.reshape(updates, picked + p.without(x.shape, axes))
-            whole = wholes[-1] if wholes else whole
-            wholes.append(ops.scatter(whole, axes, [at[k] for k in axes], updates, inner.combiner))
-            return [ops.reshape(apply(p.Slice(op.starts, op.steps, shape), wholes[-1]), view)]
+            whole, *rest = operands
+            wholes.append(_on_whole(write, taken, wholes[-1] if wholes else whole, *rest))
+            return [ops.reshape(apply(taken, wholes[-1]), write.results[0].shape)]
 
-        return (x, *old.operands[1:]), make
+        return (x, *write.operands[1:]), make
 
-    return {node: ((), lambda _: wholes[-1:]), **{old: scatter(old) for old in scatters}}
+    return {node: ((), lambda _: wholes[-1:]), **{write: moved(write) for write in writes}}
+
+
+def _on_whole(write: Node, taken: p.Slice, x: Value, new: Value, *indices: Value) -> Value:
+    """What `write` does to a part of `x`, which has whole axes but for those of size 1."""
+    op = write.op
+    outer = dict(zip(_long(write.results[0].shape), _long(taken.shape), strict=True))
+    if isinstance(op, p.UpdateSlice):
+        starts, steps, shape = [*taken.starts], [*taken.steps], [*taken.shape]
+        for k, axis in outer.items():
+            starts[axis], steps[axis], shape[axis] = op.starts[k], op.steps[k], new.shape[k]
+        return apply(p.UpdateSlice((*starts,), (*steps,)), x, ops.reshape(new, shape))
+    assert isinstance(op, p.Scatter)
+    picked, units = indices[0].shape, [k for k, size in enumerate(taken.shape) if size == 1]
+    at = {axis: ops.full(picked, taken.starts[axis], DType.i64) for axis in units}
+    at |= {outer[k]: index for k, index in zip(op.axes, indices, strict=True)}
+    axes = sorted(at)
+    new = ops.reshape(new, picked + p.without(x.shape, axes))
+    return ops.scatter(x, axes, [at[axis] for axis in axes], new, op.combiner)

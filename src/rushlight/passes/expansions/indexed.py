@@ -90,14 +90,14 @@ def is_clamped(node: Node) -> bool:
     return all(_is_within(index, size) for index, size in _indices(node))
 
 
-def _clamp(index: Value, size: Size) -> Value:
+def clamp(index: Value, size: Size) -> Value:
     return index if _is_within(index, size) else ops.maximum(ops.minimum(index, size - 1), 0)
 
 
 def clamped(node: Node) -> Value | None:
     if is_clamped(node):
         return None
-    indices = [_clamp(index, size) for index, size in _indices(node)]
+    indices = [clamp(index, size) for index, size in _indices(node)]
     return apply(node.op, *node.operands[: -len(indices)], *indices)
 
 
@@ -106,12 +106,12 @@ def as_rows(node: Node, axes: Sequence[int]) -> tuple[Value, Value]:
     x, pairs = node.operands[0], _indices(node)
     numbers = pairs[0][0]
     if len(pairs) > 1:
-        numbers = _clamp(*pairs[0])
+        numbers = clamp(*pairs[0])
         for index, size in pairs[1:]:
-            numbers = ops.add(ops.mul(numbers, size), _clamp(index, size))
+            numbers = ops.add(ops.mul(numbers, size), clamp(index, size))
     count = sizes.product(size for _, size in pairs)
     rows = ops.reshape(ops.move_axes(x, axes, 0), (count, sizes.product(p.without(x.shape, axes))))
-    return rows, ops.reshape(_clamp(numbers, count), [numbers.type.count])
+    return rows, ops.reshape(clamp(numbers, count), [numbers.type.count])
 
 
 def gather_rows(node: Node, axes: Sequence[int]) -> Value:

@@ -5,7 +5,7 @@ Divisors, and floats that become integers, must be within range: `partial_ops` s
 
 import numpy as np
 
-from rushlight.ir import DType, Number, Primitive
+from rushlight.ir import Array, DType, Number, Primitive
 from rushlight.ir.pointwise import Bitcast, Convert, Map
 from rushlight.targets.mlir.emitter import conversion_steps
 from rushlight.targets.mlir.printer import OpBuilder, Ssa, element_type, listed, number
@@ -40,7 +40,7 @@ class Scalars:
     def __init__(self, b: OpBuilder) -> None:
         self._b = b
 
-    def constant(self, value: Number, dtype: DType) -> Ssa:
+    def constant(self, value: Number | Array, dtype: DType) -> Ssa:
         type, text = element_type(dtype), number(dtype.cast(np.asarray(value)))
         return self._b.op(f"arith.constant {text}" + f" : {type}" * (type != "i1"), type)
 

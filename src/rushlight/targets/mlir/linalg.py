@@ -7,7 +7,6 @@ ATen op is one `linalg.generic`, whose maps take in its operands' broadcasts and
 from __future__ import annotations
 
 import functools
-from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -29,21 +28,27 @@ from rushlight.passes.expansions import (
     scattering,
     selection,
     sorting,
+    updating,
     windows,
 )
 from rushlight.passes.expansions.merging import MergePath
-from rushlight.passes.rewrite import Replacement
+from rushlight.passes.rewrite import Replacement, rewrite
 from rushlight.targets.mlir import legal, partial_ops
 from rushlight.targets.mlir.emitter import DeferredView
+from rushlight.targets.mlir.linalg_control import ControlFlow
+from rushlight.targets.mlir.linalg_forms import other_form
+from rushlight.targets.mlir.linalg_fusion import Element, Schedule, fused_groups, schedule
 from rushlight.targets.mlir.narrow_products import with_narrow_products
 from rushlight.targets.mlir.options import MlirOptions
-from rushlight.targets.mlir.printer import ModuleText, Ssa, dense, is_static, listed, region, types
-from rushlight.targets.mlir.searching import Searching
+from rushlight.targets.mlir.printer import ModuleText, Ssa, dense, is_static, listed, types
 from rushlight.targets.mlir.sizes import MlirTensor
-from rushlight.targets.mlir.tensor_ops import Access, access
+from rushlight.targets.mlir.tensor_ops import Access, Mixed, access
 
 _LONGEST_UNROLLED = 1 << 12
 """A scan whose dynamic length may exceed this is a loop, with only the passes that it needs."""
+_MOST_OPERANDS = 12
+"""A pointwise loop that would read more tensors than this computes its op's earlier parts again.
+IREE has a limit on what one kernel is passed."""
 _CONVOLUTIONS = {
     1: ("linalg.conv_1d_ncw_fcw", "linalg.depthwise_conv_1d_ncw_cw"),
     2: ("linalg.conv_2d_nchw_fchw", "linalg.depthwise_conv_2d_nchw_chw"),
@@ -65,12 +70,19 @@ def _empties(axis: Size, other: Size) -> bool:
     return sizes.known_le(other, axis) or sizes.divide_exactly(other, axis) is not None
 
 
-def _writes_one_slice(node: Node) -> bool:
-    """Whether a scatter replaces one slice, as each step of a loop does, of axes that have one."""
-    (x, _, index, *_), op = node.operands, node.op
-    assert isinstance(op, p.Scatter)
-    has_room = all(sizes.known_le(1, x.shape[axis]) for axis in op.axes)
-    return op.combiner is None and index.type.count == 1 and has_room
+def _spreads_over_fill(node: Node) -> bool:
+    """Whether an update has steps, and a filled operand. IREE 3.14 may fold such an insertion into
+    a padding, and lose the steps."""
+
+    def has_steps(op: object) -> bool:
+        return isinstance(op, p.UpdateSlice) and set(op.steps) != {1}
+
+    if not has_steps(node.op):
+        return False
+    x = node.operands[0]
+    while isinstance(x.op, p.UpdateSlice | p.Reshape | p.ShapeCast) and not has_steps(x.op):
+        x = x.operands[0]
+    return isinstance(x.op, p.Broadcast | p.Pad)
 
 
 def _claims(node: Node) -> bool:
@@ -80,7 +92,7 @@ def _claims(node: Node) -> bool:
         case p.Gather():
             return indexed.is_clamped(node)
         case p.Scatter():
-            return _writes_one_slice(node) and indexed.is_clamped(node)
+            return updating.writes_one_slice(node) and indexed.is_clamped(node)
         case p.Windowed() as op if len(op.strides) > 3 or not is_static(op.strides + op.dilations):
             return False
         case p.ReduceWindow(combiner=combiner):
@@ -95,7 +107,7 @@ def _lower(node: Node) -> Replacement:
     match node.op, node.operands:
         case p.Convolution(strides=[_]) as op, operands:
             return windows.in_two_dimensions(op, *operands)
-        case p.Scatter(), _ if _writes_one_slice(node):
+        case p.Scatter(), _ if updating.writes_one_slice(node):
             return indexed.clamped(node)
         case p.Scatter() as op, _:  # IREE would run a loop over the updates on the host.
             return scattering.by_gathering(node, op, loops=True)
@@ -110,38 +122,25 @@ def _lower(node: Node) -> Replacement:
     return legal.expanded(node, loops=False)
 
 
-def _fused_groups(graph: Graph) -> dict[Node, list[Node]]:
-    """For each pointwise node, the nodes that its loop computes: none if a later one's does."""
-    readers: defaultdict[Value, list[Node | None]] = defaultdict(list)
-    for output in graph.outputs:
-        readers[output].append(None)
-    root: dict[Node | None, Node] = {}
-    groups: dict[Node, list[Node]] = {}
-    for node in reversed(graph.nodes):
-        if isinstance(node.op, Pointwise):
-            groups[node] = []
-            match list({root.get(reader) for reader in readers[node.results[0]]}):
-                case [Node() as last] if last.source == node.source:
-                    root[node] = last
-            groups[root.setdefault(node, node)].insert(0, node)
-        for operand in node.operands:
-            readers[operand].append(node)
-    return groups
-
-
-class Linalg(Searching):
+class Linalg(ControlFlow):
     title, alias_mark = "linalg", "iree.abi.output = {} : index"
 
     def __init__(self, module: ModuleText, options: MlirOptions) -> None:
         super().__init__(module, options)
         self._groups: dict[Node, list[Node]] = {}
+        self._copying: set[Node] = set()
 
     def legalise(self, graph: Graph) -> Graph:
-        graph = with_narrow_products(graph)
-        return partial_ops.with_total_ops(legal.legalised(graph, self.title, _claims, _lower))
+        graph = updating.with_updates_in_place(with_narrow_products(graph), self.mutated)
+        graph = rewrite(legal.legalised(graph, self.title, _claims, _lower), other_form)
+        return partial_ops.with_total_ops(graph)
 
     def run(self, graph: Graph, operands: Sequence[MlirTensor]) -> list[MlirTensor]:
-        self._groups |= _fused_groups(graph)
+        self._groups |= fused_groups(graph)
+        arguments = enumerate(() if self._depth else graph.inputs)
+        self._copying |= updating.copying_updates(
+            graph, [x for k, x in arguments if k not in self.mutated]
+        )
         return super().run(graph, operands)
 
     def emit(self, node: Node) -> DeferredView | Sequence[MlirTensor] | None:
@@ -165,13 +164,13 @@ class Linalg(Searching):
                 return self._slice(self.materialise(operands[0]), starts, steps, shape)
             case p.UpdateSlice(starts, steps):
                 x, update = self.operands(node)
-                return self._insert(x, update, starts, steps)
+                return self._update(node, x, update, starts, steps)
             case p.Scatter(axes):
                 places = dict(zip(axes, (self.shaped(x, ()) for x in operands[2:]), strict=True))
                 shape = tuple(1 if k in axes else n for k, n in enumerate(result.shape))
                 at = [self.as_size(places[k]) if k in axes else 0 for k in range(result.rank)]
                 whole, part = self.materialise(operands[0]), self.shaped(operands[1], shape)
-                return self._insert(whole, part, at, (1,) * result.rank)
+                return self._update(node, whole, part, at, (1,) * result.rank)
             case p.Pad(before, after):
                 x = self.materialise(operands[0])
                 return self._pad(x, before, after, self._scalar(operands[1]))
@@ -182,7 +181,7 @@ class Linalg(Searching):
             case p.Reverse(axes):
                 return self._reverse(self.materialise(operands[0]), axes)
             case p.Gather(axes):
-                return self._gather(axes, result, *operands)
+                return self._gather(axes, result, *operands[1:])
             case MergePath(length):
                 return self._merge_path(length, *operands)
             case SearchSorted(right):
@@ -197,25 +196,84 @@ class Linalg(Searching):
                 return self._convolution(op, result, *operands)
         raise AssertionError(node.op)
 
+    def _known_scalar(self, x: Value) -> Value | None:
+        """The value of rank 0 that `x` repeats, if that needs no tensor."""
+        small = x.operands[0] if isinstance(x.op, p.Broadcast) else x
+        is_known = small.rank == 0 and isinstance(small.op, p.Constant | p.SizeValue)
+        return small if is_known or small in self._scalar_values else None
+
+    def _reads(self, steps: Schedule) -> dict[Element, DeferredView]:
+        return {
+            x: self.views[x.value].renumbered(
+                {k: n for k, n in enumerate(x.loops) if n is not None}
+            )
+            for x, operands in steps.items()
+            if operands is None and not self._known_scalar(x.value)
+        }
+
     def _pointwise(self, nodes: Sequence[Node]) -> MlirTensor:
         made, result = {node.results[0] for node in nodes}, nodes[-1].results[0]
-        outer = dict.fromkeys(x for node in nodes for x in node.operands if x not in made)
-        known: dict[Value, Ssa] = {}
-        for x in outer:
-            small = x.operands[0] if isinstance(x.op, p.Broadcast) else x
-            is_known = small.rank == 0 and isinstance(small.op, p.Constant | p.SizeValue)
-            if is_known or small in self._scalar_values:
-                known[x] = self._scalar(small)
-        read = [x for x in outer if x not in known]
+
+        def is_of_this_op(x: Value) -> bool:
+            is_own = x.node is not None and x.node.source == nodes[-1].source
+            return is_own and not self._known_scalar(x)
+
+        steps = schedule(result, made.__contains__)
+        if len(self._reads(steps)) > _MOST_OPERANDS:
+            choices = steps, schedule(result, is_of_this_op)
+            steps = min(choices, key=lambda choice: len({*self._reads(choice).values()}))
+        reads = self._reads(steps)
+        views = [*dict.fromkeys(reads.values())]
+        known = {x: self._scalar(small) for x in steps if (small := self._known_scalar(x.value))}
+        gathers = (
+            x.value for x, each in steps.items() if each and isinstance(x.value.op, p.Gather)
+        )
+        tables = {x: self._table(x) for x in gathers}
 
         def body(*elements: Ssa) -> Ssa:
-            known.update(zip(read, elements, strict=True))
-            for node in nodes:
-                dtype, operands = node.operands[-1].dtype, (known[x] for x in node.operands)
-                known[node.results[0]] = self.scalars.apply(node.op, dtype, *operands)
-            return known[result]
+            known.update({x: elements[views.index(view)] for x, view in reads.items()})
+            for x, operands in steps.items():
+                match x.value.op, [known[each] for each in operands or ()]:
+                    case _, []:
+                        pass
+                    case Pointwise() as op, scalars:
+                        known[x] = self.scalars.apply(op, x.value.operands[-1].dtype, *scalars)
+                    case p.Gather(axes), scalars:
+                        others = x.loops[x.value.operands[1].rank :]
+                        known[x] = self._picked(tables[x.value], axes, scalars, others)
+                    case _, [moved]:
+                        known[x] = moved
+            return known[x]
 
-        return self._map([self.views[x] for x in read], result.dtype, result.shape, body)
+        return self._map(views, result.dtype, result.shape, body)
+
+    def _update(
+        self, node: Node, x: MlirTensor, part: MlirTensor, starts: Mixed, steps: Shape
+    ) -> MlirTensor:
+        """IREE 3.14 may insert in place although `x` is still needed, and any consumer may write
+        to an argument. So where `x` has to be copied, the copy is made as the part is put in."""
+        if node not in self._copying and not _spreads_over_fill(node):
+            return self._insert(x, part, starts, steps)
+        table, index = self._never_empty(part, range(len(part.shape))), self.size_function
+        firsts = [start if isinstance(start, Ssa) else self.size(start) for start in starts]
+        columns = [*zip(firsts, map(self.size, steps), map(self.size, part.shape), strict=True)]
+        plain, zero = self.scalars.plain, self.size(0)
+
+        def body(old: Ssa) -> Ssa:
+            is_new, places = self.scalars.constant(True, DType.bool), []
+            for axis, (first, step, count) in enumerate(columns):
+                if (starts[axis], steps[axis], part.shape[axis]) == (0, 1, x.shape[axis]):
+                    places.append(self._index(axis))
+                    continue
+                offset = index("sub", self._index(axis), first)  # It wraps around before `first`.
+                place = index("div", offset, step)
+                is_within = self.scalars.function("lt", DType.u64, place, count)
+                is_hit = self.scalars.function("eq", DType.u64, index("rem", offset, step), zero)
+                is_new = plain("arith.andi", is_new, plain("arith.andi", is_within, is_hit))
+                places.append(plain("arith.select", is_within, place, zero))
+            return plain("arith.select", is_new, self._extract(table, places), old)
+
+        return self._map([DeferredView.of(x)], x.dtype, x.shape, body)
 
     def _reverse(self, x: MlirTensor, axes: Sequence[int]) -> MlirTensor:
         lasts = {axis: self.size(x.shape[axis] - 1) for axis in axes}
@@ -236,23 +294,33 @@ class Linalg(Searching):
             return x
         shortest = functools.reduce(sizes.minimum, (x.shape[axis] for axis in axes))
         has_rows = self.scalars.function("lt", DType.i64, self.size(0), self.size(shortest))
-        with self.b.block() as kept:
-            self.b.end("scf.yield", [x])
-        with self.b.block() as zeros:
-            self.b.end("scf.yield", [self._filled(0, x.dtype, shape)])
-        text = f"scf.if {has_rows} -> ({x.type}) {region(kept)} else {region(zeros)}"
-        return self.tensor(self.b.op(text, x.type), x.dtype, shape)
+        return self._either(has_rows, x, lambda: self._filled(0, x.dtype, shape))
 
-    def _gather(self, axes: Sequence[int], result: Value, x: Value, *indices: Value) -> MlirTensor:
-        risky = [k for k in axes if not any(_empties(x.shape[k], n) for n in result.shape)]
-        table = self._never_empty(self.materialise(x), risky)
+    def _table(self, gathered: Value) -> MlirTensor:
+        """What a gather reads."""
+        op, x = gathered.op, gathered.operands[0]
+        assert isinstance(op, p.Gather)
+        risky = [k for k in op.axes if not any(_empties(x.shape[k], n) for n in gathered.shape)]
+        return self._never_empty(self.materialise(x), risky)
 
-        def body(*picked: Ssa) -> Ssa:
-            others = map(self._index, range(indices[0].rank, result.rank))
-            at = {k: self.scalars.index_cast(i, "index") for k, i in zip(axes, picked, strict=True)}
-            return self._extract(table, [at.get(k) or next(others) for k in range(x.rank)])
+    def _picked(
+        self,
+        table: MlirTensor,
+        axes: Sequence[int],
+        indices: Sequence[Ssa],
+        loops: Sequence[int | None],
+    ) -> Ssa:
+        """An element of a gather. `loops` run along the table's other axes."""
+        others = (self.size(0) if loop is None else self._index(loop) for loop in loops)
+        at = {k: self.scalars.index_cast(i, "index") for k, i in zip(axes, indices, strict=True)}
+        return self._extract(table, [at.get(k) or next(others) for k in range(len(table.shape))])
 
-        return self._map([self.views[index] for index in indices], x.dtype, result.shape, body)
+    def _gather(self, axes: Sequence[int], result: Value, *indices: Value) -> MlirTensor:
+        table, loops = self._table(result), range(indices[0].rank, result.rank)
+        views = [self.views[index] for index in indices]
+        return self._map(
+            views, result.dtype, result.shape, lambda *at: self._picked(table, axes, at, loops)
+        )
 
     def _reduce(self, op: p.Reduce, x: Value, result: Value) -> MlirTensor:
         view = self.covering(x)
@@ -338,55 +406,3 @@ class Linalg(Searching):
             return self.scalars.function("add", out.dtype, total, product)
 
         return self._generic(operands, body, len(loops), range(6, 10))
-
-    def _if(self, op: If, node: Node) -> list[MlirTensor]:
-        condition, branches = self._scalar(node.operands[0]), []
-        operands = [*map(self.materialise, node.operands[1:])]
-        for branch in (op.then, op.otherwise):
-            with self.b.block() as block:
-                self.b.end("scf.yield", self.run(branch, operands))
-            branches.append(region(block))
-        results = self.types_of(node.results)
-        text = f"scf.if {condition} -> ({listed(results)}) {' else '.join(branches)}"
-        return self.tensors(self.b.several(text, *results), node.results)
-
-    def _doubling(self, op: While, node: Node, limit: Size) -> list[MlirTensor]:
-        """An `scf.for`, which needs no tensor for its counter.
-
-        IREE 3.14 may read a loop-carried tensor at a wrong offset until the loop has written it.
-        So the first step takes the starting values directly, and runs even if it is not wanted.
-        """
-        _, *operands = self.operands(node)
-        carried, scalars = node.results[1:], self.scalars
-
-        def after(steps: Ssa, state: Sequence[Ssa]) -> list[MlirTensor]:
-            """The loop-carried values once this many steps have run."""
-            power = scalars.index_cast(scalars.plain("arith.shli", self.size(1), steps), "i64")
-            self._scalar_values[op.body.inputs[0]] = power
-            is_start = scalars.function("eq", DType.i64, steps, self.size(0))
-            choose = functools.partial(scalars.plain, "arith.select", is_start)
-            values = [self._map([], DType.i64, (), lambda: power)]
-            for pair in zip(operands, self.tensors(state, carried), strict=False):
-                views = [*map(DeferredView.of, pair)]
-                values.append(self._map(views, pair[0].dtype, pair[0].shape, choose))
-            return values
-
-        def body(steps: Ssa, *state: Ssa) -> list[MlirTensor]:
-            return self.run(op.body, after(steps, state) + operands[len(state) :])[1:]
-
-        wanted = self._bit_length(self.size(sizes.maximum(limit - 1, 0)))
-        trips = self.size_function("max", wanted, self.size(1))
-        return after(wanted, self._for(trips, operands[: len(carried)], body))
-
-    def _while(self, op: While, node: Node) -> list[MlirTensor]:
-        operands, count = self.operands(node), len(node.results)
-        before, after = self.arguments(node.results), self.arguments(node.results)
-        with self.b.block() as test:
-            (flag,) = self.run(op.condition, before + operands[count:])
-            self.b.end(f"scf.condition({self._extract(flag, [])})", before)
-        with self.b.block() as body:
-            self.b.end("scf.yield", self.run(op.body, after + operands[count:]))
-        starts = listed(f"{name} = {start}" for name, start in zip(before, operands, strict=False))
-        text = f"scf.while ({starts}) : ({types(before)}) -> ({types(before)}) {region(test)}"
-        results = self.b.several(f"{text} do {region(body, after)}", *self.types_of(node.results))
-        return self.tensors(results, node.results)

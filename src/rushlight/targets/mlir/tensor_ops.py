@@ -48,6 +48,8 @@ class TensorOps(Emitter):
         self.scalars = Scalars(self.b)
         self._scalar_values: dict[Value, Ssa] = {}
         """The values of rank 0 that are also at hand as scalars."""
+        self._splats: dict[str, Array] = {}
+        """The constants of rank 0, by their tensors' names."""
 
     def _op(self, text: str, dtype: DType, shape: Sequence[Size]) -> MlirTensor:
         """An op whose text ends with its result's type."""
@@ -79,7 +81,10 @@ class TensorOps(Emitter):
     # Making and moving tensors
 
     def constant(self, array: Array) -> MlirTensor:
-        return self._op(f"arith.constant {dense(array)} :", DType.of(array), array.shape)
+        x = self._op(f"arith.constant {dense(array)} :", DType.of(array), array.shape)
+        if array.ndim == 0:
+            self._splats[x.name] = array
+        return x
 
     def _empty(self, dtype: DType, shape: Sequence[Size]) -> MlirTensor:
         dynamic = [self.size(size) for size in shape if not isinstance(size, int)]
@@ -89,7 +94,7 @@ class TensorOps(Emitter):
         text = f"{name} {_typed('ins', inputs)} {_typed('outs', [out])} ->"
         return self._op(text, out.dtype, out.shape)
 
-    def _filled(self, fill: Number, dtype: DType, shape: Sequence[Size]) -> MlirTensor:
+    def _filled(self, fill: Number | Array, dtype: DType, shape: Sequence[Size]) -> MlirTensor:
         value = self.scalars.constant(fill, dtype)
         return self._named("linalg.fill", [value], self._empty(dtype, shape))
 
@@ -133,7 +138,10 @@ class TensorOps(Emitter):
         return self._map([], DType.i64, (count,), lambda: cast(self._index(0), "i64"))
 
     def broadcast(self, view: DeferredView, shape: Shape) -> MlirTensor:
-        return self._map([view], view.tensor.dtype, shape, lambda x: x)
+        x = view.tensor
+        if (fill := self._splats.get(x.name)) is not None:
+            return self._filled(fill, x.dtype, shape)
+        return self._map([view], x.dtype, shape, lambda element: element)
 
     def transpose(self, x: MlirTensor, order: Sequence[int]) -> MlirTensor:
         out = self._empty(x.dtype, [x.shape[axis] for axis in order])
@@ -146,6 +154,11 @@ class TensorOps(Emitter):
             return self.tensor(x, x.dtype, shape)
         return self._op(f"tensor.cast {x} : {x.type} to", x.dtype, shape)
 
+    def _resized(self, x: MlirTensor, shape: Shape) -> MlirTensor:
+        wanted, elements = f"tensor<{len(shape)}xindex>", listed(map(self.size, shape))
+        held = self.b.op(f"tensor.from_elements {elements} : {wanted}", wanted)
+        return self._op(f"tensor.reshape {x}({held}) : ({x.type}, {wanted}) ->", x.dtype, shape)
+
     def reshape(self, x: MlirTensor, shape: Shape) -> MlirTensor:
         if not (x.shape and shape):
             x = self._cast(x, [1] * len(x.shape))
@@ -157,9 +170,7 @@ class TensorOps(Emitter):
         runs = _reassociation(x.shape, shape)
         if any(extents(tuple(shape[k] for k in run)).count("?") > 1 for _, run in runs):
             # Some versions of MLIR crash on an expansion into two dynamic sizes.
-            wanted, elements = f"tensor<{len(shape)}xindex>", listed(map(self.size, shape))
-            held = self.b.op(f"tensor.from_elements {elements} : {wanted}", wanted)
-            return self._op(f"tensor.reshape {x}({held}) : ({x.type}, {wanted}) ->", x.dtype, shape)
+            return self._resized(x, shape)
         if len(runs) < len(x.shape):
             merged = [sizes.product(x.shape[k] for k in run) for run, _ in runs]
             text = f"tensor.collapse_shape {x} {[run for run, _ in runs]} : {x.type} into"
