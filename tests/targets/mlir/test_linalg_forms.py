@@ -34,6 +34,12 @@ def test_a_branch_gives_several_dynamic_matrices():
 
 
 @pytest.mark.slow
+def test_a_loop_starts_from_several_filled_matrices():
+    calls = [(torch.randn(n, 1), torch.arange(float(m))) for n, m in [(3, 4), (5, 6)]]
+    check_export(torch.special.hermite_polynomial_h, *calls, dialect="linalg", atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.slow
 def test_a_loop_carries_a_square_matrix():
     calls = [(torch.randn(b, n, n) + 4 * torch.eye(n),) for b, n in [(2, 3), (3, 5)]]
     check_export(torch.linalg.inv, *calls, dialect="linalg", atol=1e-5, rtol=1e-4)
@@ -126,7 +132,7 @@ def test_tangents_near_poles_and_large_powers_keep_their_digits():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("shapes", [[(300, 1001)], [(100_001,), (70_000,), (3,)]])
+@pytest.mark.parametrize("shapes", [[(300, 1001)], [(3,), (100_001,), (70_000,)]])
 def test_a_long_sum_is_as_accurate_as_eagers(shapes):
     calls = [(torch.full(shape, 0.1),) for shape in shapes]
     check_export(torch.sum, *calls, dialect="linalg", atol=0, rtol=2e-5)

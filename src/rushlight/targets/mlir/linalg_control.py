@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from rushlight.ir import DType, Node, Size, sizes
 from rushlight.ir.control import If, While
-from rushlight.targets.mlir.printer import Ssa, is_static, listed, region, types
+from rushlight.targets.mlir.options import MlirOptions
+from rushlight.targets.mlir.printer import ModuleText, Ssa, is_static, listed, region, types
 from rushlight.targets.mlir.searching import Searching
 from rushlight.targets.mlir.sizes import MlirTensor
 
@@ -17,6 +19,10 @@ _MOST_ELEMENTS = 1 << 48
 
 
 class ControlFlow(Searching):
+    def __init__(self, module: ModuleText, options: MlirOptions) -> None:
+        super().__init__(module, options)
+        self._limits = itertools.count(_MOST_ELEMENTS)
+
     def _passed(self, x: MlirTensor) -> MlirTensor:
         """`x`, to be handed to a loop or out of a region. It is not copied.
 
@@ -26,7 +32,8 @@ class ControlFlow(Searching):
         """
         if is_static(x.shape):
             return x
-        count, most = self.size(sizes.product(x.shape)), self.size(_MOST_ELEMENTS)
+        # Each has a limit of its own, or the branches would be merged, and share a buffer again.
+        count, most = self.size(sizes.product(x.shape)), self.size(next(self._limits))
         exists = self.scalars.function("lt", DType.u64, count, most)
         # If the program had the same fill, IREE would share it and make a select of the branch.
         if x.dtype is DType.bool:

@@ -23,12 +23,19 @@ class Reduced(Map):
     """A function whose operand has had its range reduced."""
 
 
+@dataclass(frozen=True)
+class _SumOfBlocks(p.Reduce):
+    """The last step of a sum in blocks, which is not split again."""
+
+
 def other_form(node: Node) -> Value | None:
     match node.op, node.operands:
         case p.ReduceWindow(window=window) as op, [x]:
             return _without_unread(op, window, x)
         case p.Convolution() as op, [x, weight]:
             return _without_unread(op, weight.shape[2:], x, weight)
+        case _SumOfBlocks(), _:
+            return None
         case p.Reduce("add", axes), [x] if x.dtype.is_float:
             return _sum_in_blocks(x, axes)
         case op, [x] if op == Map("tan") and x.dtype is DType.f32:
@@ -56,20 +63,20 @@ def _without_unread(
 
 def _sum_in_blocks(x: Value, axes: tuple[int, ...]) -> Value | None:
     """A consumer may add in order, and the error of that grows with the number of terms."""
-    long = [axis for axis in axes if x.shape[axis] != 1]
-    terms = sizes.hint(sizes.product(x.shape[axis] for axis in long))
-    if terms <= (_MOST_TERMS if len(long) > 1 else _LONGEST_ROW):
+    long, shape = [axis for axis in axes if x.shape[axis] != 1], p.without(x.shape, axes)
+    terms = sizes.product(x.shape[axis] for axis in long)
+    if sizes.product(shape) == 1 and not sizes.known_le(terms, _MOST_TERMS):
+        x, long, axes = ops.flatten(x), [0], (0,)  # A loss has as many terms as the batch gives it.
+    elif sizes.hint(terms) <= (_MOST_TERMS if len(long) > 1 else _LONGEST_ROW):
         return None
-    axis, shape = long[-1], p.without(x.shape, axes)
-    if len(long) == 1:
-        blocks, none = sizes.ceil_divide(x.shape[axis], _BLOCK), [0] * x.rank
-        x = ops.pad(x, none, ops.replaced(none, axis, blocks * _BLOCK - x.shape[axis]))
-        x = ops.reduce(
-            ops.reshape(x, ops.replaced(x.shape, axis, blocks, _BLOCK)), "add", [axis + 1]
-        )
-    else:
-        x = ops.reduce(x, "add", [axis], keep=True)
-    return ops.reshape(ops.reduce(x, "add", axes), shape)
+    axis = long[-1]
+    if len(long) > 1:
+        return ops.reduce(ops.reduce(x, "add", [axis], keep=True), "add", axes)
+    blocks, none = sizes.ceil_divide(terms, _BLOCK), [0] * x.rank
+    x = ops.pad(x, none, ops.replaced(none, axis, blocks * _BLOCK - terms))
+    x = ops.reduce(ops.reshape(x, ops.replaced(x.shape, axis, blocks, _BLOCK)), "add", [axis + 1])
+    total = p.Reduce if sizes.hint(blocks) > _MOST_TERMS else _SumOfBlocks
+    return ops.reshape(apply(total("add", axes), x), shape)
 
 
 def _leading_bits(x: Value) -> Value:
