@@ -176,12 +176,16 @@ def _with_storable_names(snapshot: Snapshot) -> Snapshot:
     return replace(snapshot, state=state, weights=weights)
 
 
+def _write(path: Path, module: str | bytes) -> None:
+    path.write_bytes(module.encode("ascii") if isinstance(module, str) else module)
+
+
 def save(snapshot: Snapshot, path: Path, dialect: str, settings: Mapping[str, Any]) -> None:
     _check_dialect(dialect)
     options = MlirOptions.parse(dialect, settings)
     if any(x.is_meta for x in snapshot.state + snapshot.weights):  # There are no weights to save.
         with replacing(path) as text_file:
-            text_file.write_text(to_text(snapshot, dialect, True, settings=settings), "ascii")
+            _write(text_file, to_module(snapshot, dialect, with_weights=True, settings=settings))
         return
     paths, snapshot = checked_paths(path), _with_storable_names(snapshot)
     held = [x for x in snapshot.state + snapshot.weights if x.array.size or not options.drop_empty]
@@ -199,8 +203,7 @@ def save(snapshot: Snapshot, path: Path, dialect: str, settings: Mapping[str, An
         writing = stack.enter_context(ThreadPoolExecutor(1)).submit(
             safetensors.numpy.save_file, tensors, weights_file, metadata
         )
-        module = to_module(snapshot, dialect, with_weights=False, settings=settings)
-        text_file.write_bytes(module.encode("ascii") if isinstance(module, str) else module)
+        _write(text_file, to_module(snapshot, dialect, with_weights=False, settings=settings))
         try:
             writing.result()
         except safetensors.SafetensorError as error:

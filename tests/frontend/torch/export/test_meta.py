@@ -81,6 +81,8 @@ def test_the_model_is_left_as_it_was_and_only_mlir_is_written(tmp_path):
     program = rushlight.export(model, (IDS,))
     assert all(x is y for x, y in zip(before, [*model.parameters(), *model.buffers()], strict=True))
     assert "head.bias" in program.to_mlir("torch")
+    program.save_mlir(tmp_path / "a.mlirbc", "stablehlo", version="1.9.0")
+    assert (tmp_path / "a.mlirbc").read_bytes().startswith(b"ML\xefR")
     for use in (
         program.compile,
         lambda: program.quantize("w8"),
