@@ -41,10 +41,12 @@ $(VENV)/locks-checked: .ci/check_locks.py constraints-tosa.txt examples/iree_tar
 
 # The workers share the cores, so OpenMP's threads must not spin while they wait.
 test: $(VENV)/installed-dev $(TOSA)/installed $(if $(OTHER),,check-locks lint)
+	$(BIN)/python -m compileall -q src  # For the tests that start a process.
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --maxprocesses 8 $(ARGS)
 
 test-long: $(VENV)/installed-dev $(TOSA)/installed .venv/torch-mlir/installed
-	$(BIN)/pytest -q -m 'pretrained or slow' $(ARGS)
+	$(BIN)/pytest -q -m 'pretrained or slow' --graphs 120 $(ARGS)
+	$(if $(ARGS),,$(BIN)/pytest -q tests/targets -k random --graphs 120)
 
 conformance: $(VENV)/installed-dev $(TOSA)/installed .venv/mlir/installed
 	$(INTERPRET) PYTHONPATH=tests $(BIN)/python -m conformance $(ARGS)

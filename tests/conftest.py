@@ -19,6 +19,16 @@ pytest.register_assert_rewrite("harness")
 os.environ["RUSHLIGHT_CACHE_DIR"] = os.devnull  # Every test compiles, unless it asks for a cache.
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """`make test` tries other processors' vectors on random graphs, and `make test-long` on all."""
+    own = machines.host().vector_bytes, machines.host().registers
+    for item in items:
+        shape = getattr(getattr(item, "callspec", None), "params", {}).get("machine")
+        if shape and (shape == own or "random" not in item.originalname):
+            item.add_marker(pytest.mark.slow)
+
+
 def pytest_collection_finish():
     gc.freeze()  # Each full collection would walk all that PyTorch and transformers have imported.
 
@@ -62,7 +72,7 @@ def machine(request, monkeypatch):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--graphs", type=int, default=120, help="random graphs for each vector width")
+    parser.addoption("--graphs", type=int, default=60, help="random graphs for each vector width")
 
 
 @pytest.fixture(params=["linalg", "stablehlo", "tosa"])

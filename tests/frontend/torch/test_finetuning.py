@@ -68,6 +68,7 @@ def test_lora_with_checkpointing_follows_eager():
     assert len(set(calls)) == 2  # The layers share a graph, and a second one has dynamic sizes.
 
 
+@pytest.mark.slow
 def test_the_trainer_follows_eager(tmp_path):
     def trained(compiles):
         model = lora()
@@ -91,7 +92,7 @@ def test_the_trainer_follows_eager(tmp_path):
     assert_same(trained(True), trained(False))
 
 
-@pytest.mark.parametrize("is_mixed", [False, True])
+@pytest.mark.parametrize("is_mixed", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_lora_on_the_lazy_device_follows_eager_and_saves(is_mixed, tmp_path):
     def trained(device):
         model = lora().to(device)

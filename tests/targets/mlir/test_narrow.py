@@ -82,7 +82,9 @@ def test_pt2e_in_each_dialect(dialect):
         assert_within_a_level(*run_text(run, x, like=[wanted := model(x)]), wanted)
 
 
-@pytest.mark.parametrize("scheme", ["w4", "w8a8", "fixed scales"])
+@pytest.mark.parametrize(
+    "scheme", ["w4", pytest.param("w8a8", marks=pytest.mark.slow), "fixed scales"]
+)
 @torch.no_grad()
 def test_our_own_quantisation(dialect, scheme):
     x = torch.randn(2, 3, 20, 20)

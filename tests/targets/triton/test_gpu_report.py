@@ -173,6 +173,7 @@ def test_the_models_with_inductor(start, tmp_path):
     assert "Rushlight, × Inductor" in report(tmp_path)
 
 
+@pytest.mark.slow
 def test_training_decoding_and_a_fallback_with_a_stand_in_for_inductor(start, tmp_path):
     setup = """
 real = gpu_report.load_cases

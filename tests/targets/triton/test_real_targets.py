@@ -191,7 +191,10 @@ def compile_on_fake_cuda(name, settings, inputs):
         compiled_for_cuda(lambda: model(**given).last_hidden_state, dynamic=False)
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(x, marks=[pytest.mark.slow] * (k % 2)) for k, x in enumerate(ARCHITECTURES)],
+)
 def test_a_model_on_fake_cuda_never_waits_and_never_spills(name, graphs):
     compile_on_fake_cuda(name, *ARCHITECTURES[name])
     (graph,) = graphs  # A size or a branch that the host must read would cut it in pieces.
