@@ -11,7 +11,9 @@ import torch_mlir_package
 import transformers
 from exporting import check_text, run_text
 from frontend.torch.dynamo.test_architectures import ARCHITECTURES
+from functorch.compile import make_boxed_func
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 from torch.export import Dim
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch_mlir_package import TO_LINALG, optimised, through_linalg
@@ -148,6 +150,21 @@ def test_the_graph_of_a_backward_pass():
     )
     text = str(fx.stateless_fx_import(make_fx(gradients)(*args), "torch"))
     check_text(text, "torch", gradients, args, run=through_linalg(text))
+
+
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+def test_the_graphs_of_aot_autograd(dynamic):
+    lowered = []
+
+    def compiler(graph, _examples):
+        lowered.append(optimised(str(fx.stateless_fx_import(graph, "torch")), TO_LINALG))
+        return make_boxed_func(graph)
+
+    torch.compiler.reset()
+    model = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+    compiled = torch.compile(model, backend=aot_autograd(fw_compiler=compiler), dynamic=dynamic)
+    compiled(torch.randn(3, 5, 4)).sum().backward()
+    assert len(lowered) == 2
 
 
 def test_a_legal_op_stays_whole():

@@ -111,7 +111,7 @@ def test_an_op_that_stays_outside_the_contract_is_named():
     assert [x.filename for x in seen] == [__file__]
 
 
-@pytest.mark.parametrize("output_type", ["raw", "torch"])
+@pytest.mark.parametrize("output_type", ["raw", pytest.param("torch", marks=pytest.mark.slow)])
 def test_symbolic_shape_expressions(output_type):
     def function(x, y):
         return torch.cat([x, x, y]).relu()
@@ -126,7 +126,7 @@ def test_symbolic_shape_expressions(output_type):
     check_text(text, "torch", function, *calls)
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_a_graph_from_torch_compile(dynamic):
     model, modules = Model(4, 3), []
 

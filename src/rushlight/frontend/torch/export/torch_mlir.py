@@ -172,7 +172,7 @@ def exported_text(
     if strict and is_exported(f):
         warnings.warn("strict has no effect on a program that is already exported", stacklevel=3)
     source = exported(f, args, kwargs, dynamic_shapes, strict)
-    warn_if_training(f, source.program)
+    warn_if_training(f, source.program, stacklevel=4)
     if table:
         table = {op: function for op, function in table.items() if op not in keep}
         source = replace(source, program=source.program.run_decompositions(table))
@@ -199,7 +199,8 @@ def graph_text(
         raise InputError(f"stateless_fx_import takes a GraphModule, not {type(gm).__name__}")
     if enable_graph_printing:
         gm.print_readable()
-    return request.text(snapshot_of_graph(gm, request.legal_ops))
+    with compat.real_tensors():  # AOTAutograd calls its compilers in a fake mode.
+        return request.text(snapshot_of_graph(gm, request.legal_ops))
 
 
 def export_and_import(

@@ -19,7 +19,7 @@ class TrainingModeWarning(UserWarning):
     """An exported program does what a model in training mode does, such as dropout."""
 
 
-def warn_if_training(source: Any, program: ExportedProgram) -> None:
+def warn_if_training(source: Any, program: ExportedProgram, stacklevel: int = 3) -> None:
     """Warns the caller's caller. A module in eval mode is taken to mean what it does.
 
     Any other source has no mode, so only the ops that belong to training count in it.
@@ -38,7 +38,7 @@ def warn_if_training(source: Any, program: ExportedProgram) -> None:
             f"the model was exported in training mode, so each call {' and '.join(sorted(effects))}"
             "; for inference, call model.eval() before exporting it",
             TrainingModeWarning,
-            stacklevel=3,
+            stacklevel=stacklevel,
         )
 
 
