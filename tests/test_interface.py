@@ -112,6 +112,7 @@ def test_the_public_names():
     assert all(issubclass(getattr(rushlight, x), rushlight.RushlightError) for x in kinds)
     assert issubclass(errors.FallbackWarning, UserWarning)
     assert dir(lazy) == ["configure", "mark_step", "metrics", "op_by_op", "pending"]
+    assert {"OutputType", "export_and_import", "stateless_fx_import"} <= {*dir(rushlight.fx)}
     listed = "DType DeviceTarget Graph Node PRIMITIVES Target Value name_of ops rule to_mlir"
     assert dir(extend) == listed.split()
     assert set(PRIMITIVES.split()) <= extend.PRIMITIVES

@@ -138,14 +138,6 @@ class AtenOrigin:
     def finished(self) -> Trace:
         return self.finish(self.trace) if self.finish else self.trace
 
-    def float64_ops(self) -> list[Unsupported]:
-        return [
-            Unsupported(call.source.op if call.source else str(call.op), call.source)
-            for call in self.trace.calls
-            if call.op is not aten.scalar_tensor.default
-            if any(result and result.meta.type.dtype is DType.f64 for result in call.results)
-        ]
-
     def torch_dialect(
         self, snapshot: Snapshot, names: Sequence[str], constants: Sequence[Array], entry: str
     ) -> str:
