@@ -24,12 +24,11 @@ class Iree(DeviceTarget):
         self.config = iree.runtime.Config("local-sync")
 
     def takes(self, node: Node) -> bool:
-        """IREE's bindings pass no bfloat16 arrays. It links no maths for float64, and writes some
-        strided slices wrongly. Rushlight writes what is refused in other primitives, if it can."""
+        """IREE's bindings pass no bfloat16 arrays. It links no maths for float64.
+        Rushlight writes what is refused in other primitives, if it can."""
         dtypes = {x.dtype for x in node.operands + node.results}
         lacking = DType.bf16 in dtypes or (DType.f64 in dtypes and name_of(node.op) in MATHS)
-        strided = name_of(node.op) == "update_slice" and set(node.op.steps) - {1}
-        return super().takes(node) and not lacking and not strided
+        return super().takes(node) and not lacking
 
     def upload(self, array: np.ndarray) -> Buffer:
         return iree.runtime.asdevicearray(self.config.device, array), array.dtype
