@@ -54,4 +54,9 @@ def on_iree(text, state):
     config = rt.Config("local-sync")
     main = rt.load_vm_module(rt.VmModule.copy_buffer(config.vm_instance, binary), config).main
     held = [rt.asdevicearray(config.device, x.numpy()) for x in state]
-    return lambda *args: main(*(x.numpy() for x in args), *held)[0].to_host(), held
+
+    def run(*args):
+        result, *held[:] = main(*(x.numpy() for x in args), *held)
+        return result.to_host()
+
+    return run, held

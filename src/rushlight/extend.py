@@ -59,7 +59,13 @@ def to_mlir(graph: Graph, dialect: str, aliases: Mapping[int, int] | None = None
     """
     if dialect not in EMITTERS:
         raise InputError(f"unknown dialect {dialect!r}; the dialects are {', '.join(EMITTERS)}")
-    options = MlirOptions.parse(dialect, {"donate": bool(aliases)})
+    inputs, outputs = ({k: x.type for k, x in enumerate(y)} for y in (graph.inputs, graph.outputs))
+    for k, j in (aliases or {}).items():
+        if k not in inputs or inputs[k] != outputs.get(j):
+            raise InputError(f"aliases pairs input {k} with output {j}, which are not of one type")
+    if aliases and not EMITTERS[dialect].alias_mark:
+        raise InputError(f"{dialect} cannot mark aliases")
+    options = MlirOptions(donate=bool(aliases))
     entry = EntryPoint.numbered(len(graph.inputs), aliases=aliases or {}, options=options)
     return write_mlir(graph, dialect, entry)
 

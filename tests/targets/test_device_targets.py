@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from exporting import check_text, export_dynamic
 from harness import assert_same, check
 from torch import nn
 from vendors import install, interpreted
@@ -246,6 +247,29 @@ def test_the_rules_bring_no_f64_to_a_target_or_to_mlir(dialect):
     if dialect == "linalg":
         check(_with_hidden_doubles, *calls, target="card")
     assert "f64" not in rushlight.export(_with_hidden_doubles, calls[0]).to_mlir(dialect)
+
+
+def test_without_f64_discrete_results_are_still_eagers():
+    def function(x, y, z):
+        return (
+            (x < x.shape[0] * 0.3).sum(),
+            F.interpolate(y[None, None, :2], 41, mode="nearest-exact"),
+            F.interpolate(y[None, None], 5000, mode="linear"),
+            z.log10().floor(),
+        )
+
+    args = torch.arange(50.0), torch.randn(3001), torch.tensor([9999999.0, 999.0, 3e38])
+    program = export_dynamic(function, args)
+    assert_same(program.compile("card")(*args), function(*args))
+    check_text(program.to_mlir("stablehlo"), "stablehlo", function, args)
+    assert "f64" not in rushlight.export(lambda x: x[x > 0].var(), args[:1]).to_mlir("linalg")
+
+
+def test_a_float_that_is_returned_is_worked_out_on_the_host():
+    options = {"target": "card", "fallback": "error"}
+    compiled = torch.compile(lambda x, a: (x * a, a * 2), backend="rushlight", options=options)
+    for a in (0.1, 0.2, 0.3):
+        assert_same(compiled(torch.ones(2), a), (torch.ones(2) * a, a * 2))
 
 
 def test_a_programs_own_f64_stays():

@@ -39,6 +39,13 @@ class Ranges:
         return False
 
 
+def is_discontinuous(node: Node) -> bool:
+    """Whether the last bit of an operand can change the node's result by much."""
+    if isinstance(node.op, Convert):
+        return not node.op.dtype.is_float
+    return isinstance(node.op, Map) and node.op.function in ("floor", "ceil", "eq", "lt", "le")
+
+
 def retyped(node: Node, wide: DType, narrow: DType) -> Replacement:
     """The node on narrow operands, between conversions that cancel those of its neighbours."""
     types = [x.dtype for x in node.operands + node.results]

@@ -1,6 +1,6 @@
 """The graph rewriter that every pass shares: rebuilds a graph in order, replacing some nodes."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
@@ -18,8 +18,10 @@ def rewrite(
     graph: Graph,
     rule: Callable[[Node], Replacement],
     regions: Callable[[Graph], Graph] | None = None,
+    spared: Container[Node] = (),
 ) -> Graph:
-    """Apply `rule` to each node, and to the nodes that it makes. Dead nodes are dropped.
+    """Apply `rule` to each node, and to the nodes that it makes, but not to those that are
+    `spared`. Dead nodes are dropped.
 
     A node's regions are rewritten before it: by `regions`, or else by the same rule.
     """
@@ -35,7 +37,7 @@ def rewrite(
             op = replace(op, **{name: again(region) for name, region in inner.items()})
         node = Node(op, tuple(renamed.get(x, x) for x in old.operands), source=old.source)
         node.results = tuple(Value(result.type, node) for result in old.results)
-        replacement = rule(node)
+        replacement = None if old in spared else rule(node)
         if replacement is None:
             results = node.results
             settled.add(node)

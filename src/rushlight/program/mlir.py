@@ -170,25 +170,18 @@ def _with_storable_names(snapshot: Snapshot) -> Snapshot:
         other += "_"
 
     def storable(x: Held) -> Held:
-        return Held((other, *x.names), x.array) if x.names[0] == "__metadata__" else x
+        return x._replace(names=(other, *x.names)) if x.names[0] == "__metadata__" else x
 
     state, weights = (tuple(map(storable, side)) for side in (snapshot.state, snapshot.weights))
     return replace(snapshot, state=state, weights=weights)
 
 
-def _write(path: Path, module: str | bytes) -> None:
-    path.write_bytes(module.encode("ascii") if isinstance(module, str) else module)
-
-
 def save(snapshot: Snapshot, path: Path, dialect: str, settings: Mapping[str, Any]) -> None:
     _check_dialect(dialect)
     options = MlirOptions.parse(dialect, settings)
-    if any(x.is_meta for x in snapshot.state + snapshot.weights):  # There are no weights to save.
-        with replacing(path) as text_file:
-            _write(text_file, to_module(snapshot, dialect, with_weights=True, settings=settings))
-        return
     paths, snapshot = checked_paths(path), _with_storable_names(snapshot)
-    held = [x for x in snapshot.state + snapshot.weights if x.array.size or not options.drop_empty]
+    known = (x for x in snapshot.state + snapshot.weights if not x.is_meta)
+    held = [x for x in known if x.array.size or not options.drop_empty]
     metadata = {
         "format": "pt",
         "arguments": json.dumps([x.names[0] for x in held]),
@@ -203,7 +196,8 @@ def save(snapshot: Snapshot, path: Path, dialect: str, settings: Mapping[str, An
         writing = stack.enter_context(ThreadPoolExecutor(1)).submit(
             safetensors.numpy.save_file, tensors, weights_file, metadata
         )
-        _write(text_file, to_module(snapshot, dialect, with_weights=False, settings=settings))
+        module = to_module(snapshot, dialect, with_weights=False, settings=settings)
+        text_file.write_bytes(module.encode("ascii") if isinstance(module, str) else module)
         try:
             writing.result()
         except safetensors.SafetensorError as error:

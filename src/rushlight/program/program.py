@@ -103,7 +103,8 @@ class Program:
         A .safetensors file that Rushlight did not write is never replaced.
         """
         mlir.save(self._snapshot, output_path(path), dialect, options)
-        warn_if_misnamed(Path(path), "MLIR text", ".mlir", stacklevel=2)
+        content = ("MLIR bytecode", ".mlirbc") if options.get("version") else ("MLIR text", ".mlir")
+        warn_if_misnamed(Path(path), *content, stacklevel=2)
 
     @compiling()
     def save_object(self, path: str | os.PathLike[str], cpu: str | None = None) -> None:

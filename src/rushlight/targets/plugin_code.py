@@ -15,7 +15,7 @@ import numpy as np
 
 from rushlight import ops
 from rushlight.errors import RushlightError
-from rushlight.ir import Array, Graph, Layout, Node, Value, make_node
+from rushlight.ir import Array, DType, Graph, Layout, Node, Value, make_node
 from rushlight.ir.binding import bind
 from rushlight.ir.effects import Check, Extern
 from rushlight.ir.graph import sizes_within
@@ -67,12 +67,18 @@ class PluginCode:
         flags, self._raise_first = _flags(graph)
         graph = Graph.of(graph.symbols, graph.inputs, [*graph.outputs, *flags])
         self._scalars, graph = split_scalars(simplify(graph))
+        given = {x: k for k, x in enumerate(graph.inputs) if x.dtype is DType.f64 and not x.rank}
+        self._floats_given = {j: given[x] for j, x in enumerate(graph.outputs) if x in given}
+        """The outputs that the host has worked out, each with its position among the inputs."""
+        made = [j for j in range(len(graph.outputs)) if j not in self._floats_given]
+        graph = replace(graph, outputs=_picked(graph.outputs, made))
         floats, read = self._scalars.used_values(), graph.used_values()
         self._floats = [k for k, x in enumerate(self._scalars.inputs) if x in floats]
         self._scalars = replace(self._scalars, inputs=_picked(self._scalars.inputs, self._floats))
         self._used = [k for k, x in enumerate(graph.inputs) if x in read]
         graph = replace(graph, inputs=_picked(graph.inputs, self._used))
-        new_values = {k: j for j, k in enumerate(layout.mutated, len(layout.output_strides))}
+        written = dict(enumerate(layout.mutated, len(layout.output_strides)))
+        new_values = {written[j]: i for i, j in enumerate(made) if j in written}
         self._aliases = {i: new_values[k] for i, k in enumerate(self._used) if k in new_values}
         self._weights = frozenset(i for i, k in enumerate(self._used) if k in layout.weights)
         mentioned = {symbol for size in sizes_within(graph) for symbol in size.symbols}
@@ -104,6 +110,7 @@ class PluginCode:
         if self._scalars.outputs:
             scalars = interpret(self._scalars, sizes, [inputs[k].on_host() for k in self._floats])
             inputs = [*inputs, *(device.buffer(np.asarray(x)) for x in scalars)]
+        floats = {j: np.array(inputs[k].on_host()) for j, k in self._floats_given.items()}
         handles = [*function(*(inputs[k].on_device() for k in self._used))]
         outputs = self._graph.outputs
         if len(handles) != len(outputs):
@@ -111,6 +118,8 @@ class PluginCode:
             raise RushlightError(f"the target {device.owner!r} returned {counts}")
         pairs = zip(outputs, handles, strict=True)
         results = [Buffer(device, bind(x.type, bound), None, handle) for x, handle in pairs]
+        for j, value in floats.items():
+            results.insert(j, device.buffer(value))
         self._raise_first(*(flag.on_host() for flag in results[self._count :]))
         return results[: self._count]
 

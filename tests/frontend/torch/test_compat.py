@@ -17,6 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.export import Dim
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import rushlight
 from rushlight.frontend.torch import compat
@@ -697,11 +698,33 @@ def test_a_graphs_nodes_include_those_of_its_branches():
     assert {"sin", "cos", "cond"} <= {x.name for x in compat.all_nodes(program.graph_module)}
 
 
+def test_a_process_group_is_found_by_its_name():
+    assert compat.process_group("none such") is None
+    torch.distributed.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+    try:
+        world = torch.distributed.group.WORLD
+        assert compat.process_group(world.group_name) is world is compat.process_group(world)
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_a_hollow_tensor_has_no_memory_and_is_no_view():
+    x = for_export.hollow_like(torch.empty(2**20, 2**20, device="meta").t())
+    assert (x.is_cpu, x.stride(), x.untyped_storage().nbytes(), x._base) == (
+        True,
+        (1, 2**20),
+        0,
+        None,
+    )
+
+
 def test_a_program_from_the_meta_device_is_moved_in_a_copy():
     module = nn.Module()
     module.forward = lambda x: torch.ones(2, device=x.device) + x
     program = torch.export.export(module, (torch.ones(2, device="meta"),))
-    assert for_export.off_meta(program).graph_module(torch.ones(2))[0].tolist() == [2, 2]
+    assert for_export.off_meta(program, for_export.hollow_like).graph_module(torch.ones(2))[
+        0
+    ].tolist() == [2, 2]
     assert all(x.meta["val"].is_meta for x in program.graph.find_nodes(op="placeholder"))
 
 

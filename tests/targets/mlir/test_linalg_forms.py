@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from exporting import check_export
+from exporting import check_export, check_text
 
 import rushlight
 
@@ -149,3 +149,29 @@ def test_ops_of_many_parts_fit_in_a_kernels_arguments():
         return torch.randn(2, 3, n, 5), grid, torch.rand(n, 1, 3) + 2, torch.rand(4, 3) + 1
 
     check_export(function, arguments(4), arguments(6), dialect="linalg", atol=1e-4, rtol=1e-4)
+
+
+def test_every_term_of_a_constant_is_counted():
+    def function(x):
+        twos = torch.full_like(x, 2)
+        return twos.sum(), twos.long().sum(1), F.avg_pool2d(twos[None], 2), x[twos > 0]
+
+    check_export(function, matrices(4, 6)[:1], matrices(7, 9)[:1], dialect="linalg")
+    check_export(function, matrices(4, 3)[:1], dialect="linalg")
+
+
+def test_donation_waits_for_the_readers_of_the_old_values():
+    def function(flipped, product, kept, shifted, counted, x):
+        old = kept.clone()
+        flipped.copy_(flipped.flip(0))
+        product.copy_((product @ x).tanh())
+        kept[1] = 7
+        shifted[:-1] = shifted[1:].clone()
+        shifted[-1] = x[0]
+        counted.add_(x)
+        return old, shifted.sum(0)
+
+    args = tuple(torch.randn(40, 40) for _ in range(6))
+    text = rushlight.export(function, tuple(x.clone() for x in args)).to_mlir("linalg", donate=True)
+    assert text.count("iree.abi.output") == 1
+    check_text(text, "linalg", function, args, mutated=range(5))

@@ -4,13 +4,14 @@ None is a loop over the updates: IREE copies a loop-carried tensor in every step
 """
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 
 from rushlight import ops
 from rushlight.ir import Graph, Node, Size, Symbol, Value, apply, make_node, sizes
 from rushlight.ir import primitives as p
 from rushlight.ir.effects import AsSize
+from rushlight.ir.pointwise import Pointwise
 from rushlight.passes.expansions import indexed
 from rushlight.passes.rewrite import Replacement, rewrite
 
@@ -38,7 +39,9 @@ def _may_alias(node: Node) -> bool:
 
 
 def copying_updates(graph: Graph, kept: Collection[Value]) -> set[Node]:
-    """The updates whose operand is still needed afterwards, as the inputs in `kept` are."""
+    """The updates whose operand is still needed afterwards, as the inputs in `kept` are, and those
+    that shift a part of it onto itself."""
+    shifts: set[Node] = set()
     origin: dict[Value, Value] = {}
     last_reader: dict[Value, Node | None] = {}
     writers: defaultdict[Value, list[Node]] = defaultdict(list)
@@ -49,8 +52,50 @@ def copying_updates(graph: Graph, kept: Collection[Value]) -> set[Node]:
             origin[node.results[0]] = operands[0]
         elif isinstance(node.op, p.UpdateSlice | p.Scatter):
             writers[operands[0]].append(node)
+            if operands[0] is operands[1] and not _moves_apart(node):
+                shifts.add(node)
     last_reader.update(dict.fromkeys(origin.get(x, x) for x in (*graph.outputs, *kept)))
-    return {node for x, nodes in writers.items() for node in nodes if last_reader[x] is not node}
+    return shifts | {y for x, nodes in writers.items() for y in nodes if last_reader[x] is not y}
+
+
+def _moves_apart(node: Node) -> bool:
+    """Whether an update copies a slice of its own operand to a place that does not meet it."""
+    x, part, *_ = node.operands
+    while isinstance(part.op, p.Reshape | p.ShapeCast):
+        part = part.operands[0]
+    if not (isinstance(node.op, p.UpdateSlice) and isinstance(part.op, p.Slice)):
+        return False
+    if part.operands[0] is not x or part.shape != node.operands[1].shape:
+        return False
+    columns = zip(node.op.starts, part.op.starts, part.shape, strict=True)
+    is_dense = set(node.op.steps + part.op.steps) <= {1}
+    return is_dense and any(sizes.known_le(n, sizes.maximum(a - b, b - a)) for a, b, n in columns)
+
+
+def can_overwrite(graph: Graph, old: Value, new: Value, copying: Collection[Node]) -> bool:
+    """Whether an output can be stored in an input's memory as soon as it is computed, even by a
+    consumer that does not wait for the input's other readers."""
+    readers = Counter(x for node in graph.nodes for x in {*node.operands}) + Counter(graph.outputs)
+
+    def leads_to_old(x: Value) -> bool:
+        """Through steps that each leave their result where their operand lies."""
+        pending = [x]
+        while pending and old not in pending:
+            x = pending.pop()
+            if isinstance(x.op, p.UpdateSlice | p.Scatter | p.Reshape | p.ShapeCast):
+                pending += x.operands[:1] if x.node not in copying else ()
+            elif isinstance(x.op, Pointwise):
+                pending += [y for y in {*x.operands} if y.type == x.type and is_private(y)]
+        return old in pending
+
+    def is_private(x: Value) -> bool:
+        """Whether nothing else reads a value, or the memory that it may share."""
+        while readers[x] == 1 and isinstance(x.op, p.Reshape | p.ShapeCast):
+            x = x.operands[0]
+        return readers[x] == 1
+
+    is_own = new.node is not None and graph.outputs.count(new) == 1
+    return is_own and (readers[old] == 0 or leads_to_old(new))
 
 
 def with_updates_in_place(graph: Graph, state: Collection[int]) -> Graph:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -39,7 +40,7 @@ from rushlight.targets.mlir.linalg_control import ControlFlow
 from rushlight.targets.mlir.linalg_forms import other_form
 from rushlight.targets.mlir.linalg_fusion import Element, Schedule, fused_groups, schedule
 from rushlight.targets.mlir.narrow_products import with_narrow_products
-from rushlight.targets.mlir.options import MlirOptions
+from rushlight.targets.mlir.options import EntryPoint, MlirOptions
 from rushlight.targets.mlir.printer import ModuleText, Ssa, dense, is_static, listed, types
 from rushlight.targets.mlir.sizes import MlirTensor
 from rushlight.targets.mlir.tensor_ops import Access, Mixed, access
@@ -129,6 +130,8 @@ class Linalg(ControlFlow):
         super().__init__(module, options)
         self._groups: dict[Node, list[Node]] = {}
         self._copying: set[Node] = set()
+        self._graph = Graph.of((), (), ())
+        """The function's own, without its regions."""
 
     def legalise(self, graph: Graph) -> Graph:
         graph = updating.with_updates_in_place(with_narrow_products(graph), self.mutated)
@@ -141,7 +144,22 @@ class Linalg(ControlFlow):
         self._copying |= updating.copying_updates(
             graph, [x for k, x in arguments if k not in self.mutated]
         )
+        if not self._depth:
+            self._graph = graph
         return super().run(graph, operands)
+
+    def argument_attributes(
+        self, entry: EntryPoint, arguments: Sequence[MlirTensor]
+    ) -> list[list[str]]:
+        """IREE stores a result in the marked buffer without waiting for that buffer's readers."""
+        graph, aliases = self._graph, entry.aliases if self.options.donate else {}
+        copying = self._copying | {*filter(_spreads_over_fill, graph.nodes)}
+        safe = {
+            k: j
+            for k, j in aliases.items()
+            if updating.can_overwrite(graph, graph.inputs[k], graph.outputs[j], copying)
+        }
+        return super().argument_attributes(replace(entry, aliases=safe), arguments)
 
     def emit(self, node: Node) -> DeferredView | Sequence[MlirTensor] | None:
         match node.op:

@@ -30,6 +30,11 @@ class _SumOfBlocks(p.Reduce):
 
 def other_form(node: Node) -> Value | None:
     match node.op, node.operands:
+        case p.ReduceWindow(combiner="add") as op, [x] if _is_unpadded_splat(op, x):
+            (result,) = node.results  # IREE 3.14 would count one term alone.
+            return mul(
+                ops.full(result.shape, ops.uniform(x) or 0, x.dtype), sizes.product(op.window)
+            )
         case p.ReduceWindow(window=window) as op, [x]:
             return _without_unread(op, window, x)
         case p.Convolution() as op, [x, weight]:
@@ -43,6 +48,10 @@ def other_form(node: Node) -> Value | None:
         case PositivePower(), [base, exponent] if base.dtype is DType.f32:
             return _power(base, exponent)
     return None
+
+
+def _is_unpadded_splat(op: p.Windowed, x: Value) -> bool:
+    return ops.uniform(x) is not None and set(op.before + op.after) == {0}
 
 
 def _without_unread(

@@ -48,8 +48,6 @@ class TensorOps(Emitter):
         self.scalars = Scalars(self.b)
         self._scalar_values: dict[Value, Ssa] = {}
         """The values of rank 0 that are also at hand as scalars."""
-        self._splats: dict[str, Array] = {}
-        """The constants of rank 0, by their tensors' names."""
 
     def _op(self, text: str, dtype: DType, shape: Sequence[Size]) -> MlirTensor:
         """An op whose text ends with its result's type."""
@@ -81,10 +79,7 @@ class TensorOps(Emitter):
     # Making and moving tensors
 
     def constant(self, array: Array) -> MlirTensor:
-        x = self._op(f"arith.constant {dense(array)} :", DType.of(array), array.shape)
-        if array.ndim == 0:
-            self._splats[x.name] = array
-        return x
+        return self._op(f"arith.constant {dense(array)} :", DType.of(array), array.shape)
 
     def _empty(self, dtype: DType, shape: Sequence[Size]) -> MlirTensor:
         dynamic = [self.size(size) for size in shape if not isinstance(size, int)]
@@ -94,7 +89,7 @@ class TensorOps(Emitter):
         text = f"{name} {_typed('ins', inputs)} {_typed('outs', [out])} ->"
         return self._op(text, out.dtype, out.shape)
 
-    def _filled(self, fill: Number | Array, dtype: DType, shape: Sequence[Size]) -> MlirTensor:
+    def _filled(self, fill: Number, dtype: DType, shape: Sequence[Size]) -> MlirTensor:
         value = self.scalars.constant(fill, dtype)
         return self._named("linalg.fill", [value], self._empty(dtype, shape))
 
@@ -138,10 +133,8 @@ class TensorOps(Emitter):
         return self._map([], DType.i64, (count,), lambda: cast(self._index(0), "i64"))
 
     def broadcast(self, view: DeferredView, shape: Shape) -> MlirTensor:
-        x = view.tensor
-        if (fill := self._splats.get(x.name)) is not None:
-            return self._filled(fill, x.dtype, shape)
-        return self._map([view], x.dtype, shape, lambda element: element)
+        # Given a `linalg.fill` to sum, IREE 3.14 would count one term alone.
+        return self._map([view], view.tensor.dtype, shape, lambda x: x)
 
     def transpose(self, x: MlirTensor, order: Sequence[int]) -> MlirTensor:
         out = self._empty(x.dtype, [x.shape[axis] for axis in order])

@@ -23,6 +23,7 @@ from rushlight.ir.effects import CustomOp
 from rushlight.ir.graph import sizes_within
 from rushlight.ir.pointwise import Convert, Map, Pointwise, Select
 from rushlight.ir.readings import readings
+from rushlight.passes.narrow import is_discontinuous
 from rushlight.targets.mlir import printer, tosa_forms
 from rushlight.targets.mlir.emitter import Axes, DeferredView, conversion_steps, long_axes
 from rushlight.targets.mlir.narrow_products import NarrowConvolution, NarrowMatmul
@@ -35,13 +36,6 @@ from rushlight.targets.mlir.tosa_tensors import TosaTensors, i32
 from rushlight.targets.mlir.tosa_windows import is_depthwise
 
 _REDUCTIONS = {"add": "sum", "mul": "product", "and": "all", "or": "any"}
-
-
-def _is_discontinuous(node: Node) -> bool:
-    """Whether the last bit of an operand can change the node's result by much."""
-    if isinstance(node.op, Convert):
-        return not node.op.dtype.is_float
-    return isinstance(node.op, Map) and node.op.function in ("floor", "ceil", "eq", "lt", "le")
 
 
 def _dynamic_inputs(graph: Graph, operands: Sequence[MlirTensor]) -> list[MlirTensor]:
@@ -82,7 +76,7 @@ class Tosa(TosaTensors):
         for node in reversed(graph.nodes):
             is_step = isinstance(node.op, Pointwise | p.Movement)
             passes_on = is_step and node.results[0] in self._sensitive
-            self._sensitive.update(node.operands if passes_on or _is_discontinuous(node) else ())
+            self._sensitive.update(node.operands if passes_on or is_discontinuous(node) else ())
         outer, results = self._sized_like, list[MlirTensor]()
         self._sized_like = self._size_sources(graph, operands)
         for x in super().run(graph, operands):

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from consumers import consumer
 from exporting import check_text
+from safetensors.torch import load_file
 from torch import nn
 
 import rushlight
@@ -59,9 +60,10 @@ IDS = torch.zeros(3, dtype=torch.int64, device="meta")
     ],
 )
 def test_the_text_runs_on_weights_that_come_later(export, has_offsets, tmp_path):
-    export().save_mlir(tmp_path / "model.mlir", "stablehlo")
-    assert [x.name for x in tmp_path.iterdir()] == ["model.mlir"]
-    text, model = (tmp_path / "model.mlir").read_text(), Tied()
+    program, model = export(), Tied()
+    program.save_mlir(tmp_path / "model.mlir", "stablehlo")
+    assert [*load_file(tmp_path / "model.safetensors")] == ["offsets"] * has_offsets
+    text = program.to_mlir("stablehlo")
     names, run = re.findall(r"^// ([\w.]+): ", text, re.MULTILINE), consumer(text, "stablehlo")
     assert names == ["ids", "calls", "table.weight", "head.bias", *["offsets"] * (not has_offsets)]
     held = {**dict(model.named_parameters()), **dict(model.named_buffers())}
@@ -81,6 +83,11 @@ def test_the_model_is_left_as_it_was_and_only_mlir_is_written(tmp_path):
     program = rushlight.export(model, (IDS,))
     assert all(x is y for x, y in zip(before, [*model.parameters(), *model.buffers()], strict=True))
     assert "head.bias" in program.to_mlir("torch")
+    for source in model, torch.export.export(model, (IDS,)):
+        table = [torch.ops.aten.addmm.default]
+        assert "head.bias" in rushlight.export_and_import(
+            source, IDS.new_zeros(3, device="cpu"), decomposition_table=table
+        )
     program.save_mlir(tmp_path / "a.mlirbc", "stablehlo", version="1.9.0")
     assert (tmp_path / "a.mlirbc").read_bytes().startswith(b"ML\xefR")
     for use in (
@@ -90,6 +97,35 @@ def test_the_model_is_left_as_it_was_and_only_mlir_is_written(tmp_path):
     ):
         with pytest.raises(rushlight.InputError, match="calls was on the meta device"):
             use()
+
+
+def test_a_model_may_remember_its_device_and_outgrow_the_memory():
+    class Remembering(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Embedding(2**20, 2**20)
+            self.device, self.scales = self.table.weight.device, [torch.ones(1)]
+
+        def forward(self, ids):
+            return self.table(ids + torch.arange(3, device=self.device)) * (self.scales[0] + 1)
+
+    with torch.device("meta"):
+        model = Remembering()
+    text = rushlight.export(model, (IDS,)).to_mlir("stablehlo")
+    assert re.findall(r"^// .*: (.*)", text, re.MULTILINE) == [
+        "i64[3]",
+        "f32[1048576, 1048576]",
+        "f32[1]",
+    ]
+
+
+def test_a_write_to_overlapping_buffers_is_refused_as_on_the_cpu():
+    model = nn.Module()
+    model.register_buffer("whole", torch.empty(2, 3, device="meta"))
+    model.register_buffer("row", model.whole[1])
+    model.forward = lambda x: model.row.add_(x) + model.whole.sum()
+    with pytest.raises(rushlight.UnsupportedError, match="whose elements overlap"):
+        rushlight.export(model, (torch.ones(3),))
 
 
 @pytest.mark.slow

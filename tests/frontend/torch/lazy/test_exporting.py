@@ -11,6 +11,7 @@ from consumers import consumer, validate_tosa
 from harness import assert_same
 from safetensors import safe_open
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import rushlight
 from rushlight.lazy import mark_step, metrics, pending
@@ -129,3 +130,43 @@ def test_a_bad_argument_is_named():
             pending(result, arguments=arguments)
     with pytest.raises(rushlight.InputError, match="no tensor of the model"):
         pending(result, model=network())
+
+
+def test_a_step_that_has_partly_run_is_refused():
+    mark_step()
+    x, unused = torch.ones(3).to("lazy"), torch.ones(3).to("lazy")
+    doubled = x * 2
+    with pytest.raises(rushlight.InputError, match="do not read the argument 'unused'"):
+        pending(doubled, arguments={"x": x, "unused": unused})
+    doubled.sum().item()
+    with pytest.raises(rushlight.InputError, match=r"run, for item at .*test_exporting.py:\d+"):
+        pending(doubled + x, arguments={"x": x})
+    with pytest.raises(rushlight.InputError, match="no op of the step"):
+        pending(doubled, arguments={"x": x})
+
+
+def test_a_sum_that_starts_from_zeros_does_so_at_each_call():
+    x, total = torch.ones(3).to("lazy"), torch.zeros((), device="lazy")
+    total += x.sum()
+    run = pending(total, arguments={"x": x}).compile()
+    assert [run(torch.ones(3)).item() for _ in range(2)] == [3, 3]
+
+
+def test_checkpointing_draws_the_same_mask_again():
+    x = torch.ones(200).to("lazy").requires_grad_()
+    first, second = (checkpoint(lambda x: F.dropout(x) * x, x, use_reentrant=False) for _ in "ab")
+    first.sum().backward()
+    first, second, gradient = pending(first, second, x.grad, arguments={"x": x}).compile()(x.cpu())
+    assert torch.equal(first * 2, gradient) and not torch.equal(first, second)
+
+
+def test_each_optimiser_must_be_named():
+    model, (x, y) = network().to("lazy"), (tensor.to("lazy") for tensor in batch())
+    both = [torch.optim.Adam(model[k].parameters(), capturable=True) for k in (0, 3)]
+    loss = train(model, both[0], x, y)
+    both[1].step()
+    with pytest.raises(rushlight.InputError, match="state that has no name"):
+        pending(loss, model=model, optimizer=both[0])
+    assert "optimizer.1.state.3.bias.step" in pending(loss, model=model, optimizer=both).to_mlir(
+        "torch"
+    )

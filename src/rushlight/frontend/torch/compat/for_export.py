@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -44,8 +44,24 @@ def without_transforms(program: torch.export.ExportedProgram) -> torch.export.Ex
 
 
 @_needed
-def off_meta(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
-    """If a program was traced on the meta device, a copy whose graph is for the CPU."""
+def hollow_like(x: torch.Tensor) -> torch.Tensor:
+    """A CPU tensor with the same sizes and strides, whose storage is empty. Nothing may read it."""
+    with (
+        torch._C._DisableTorchDispatch(),
+        torch._C._DisablePythonDispatcher(),
+        torch._C.DisableTorchFunction(),
+        torch._C._AutoDispatchBelowADInplaceOrView(),
+    ):
+        empty = torch.empty(0, dtype=x.dtype, device="cpu")
+        hollow: torch.Tensor = torch.ops.aten._reshape_alias(empty, x.shape, x.stride())
+    return hollow.requires_grad_(x.requires_grad)
+
+
+@_needed
+def off_meta(
+    program: torch.export.ExportedProgram, stand_in: Callable[[Any], Any]
+) -> torch.export.ExportedProgram:
+    """If a program was traced on the meta device, a copy for the CPU that holds stand-ins."""
     inputs = (x.meta.get("val") for x in program.graph.find_nodes(op="placeholder"))
     if not any(isinstance(x, torch.Tensor) and x.is_meta for x in inputs):
         return program
@@ -57,6 +73,8 @@ def off_meta(program: torch.export.ExportedProgram) -> torch.export.ExportedProg
         return torch.device("cpu") if isinstance(x, torch.device) and x.type == "meta" else x
 
     twin = copy.copy(program)
+    twin._state_dict = {name: stand_in(x) for name, x in program.state_dict.items()}
+    twin._constants = {name: stand_in(x) for name, x in program.constants.items()}
     twin._graph_module = copy.deepcopy(program.graph_module)
     for node in all_nodes(twin.graph_module):
         node.args, node.kwargs = torch.fx.node.map_aggregate((node.args, node.kwargs), moved)

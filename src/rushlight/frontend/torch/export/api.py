@@ -62,7 +62,8 @@ def kept_ops(names: Iterable[Any]) -> set[compat.OpOverload]:
             overloads = [op]
         else:
             raise InputError(f"cannot keep {name!r}: there is no such op; one is 'aten.gelu'")
-        if all(map(written_positions, overloads)):  # Tracing turns each into its functional twin.
+        # Tracing turns an in-place op into its functional twin, and then `copy_`.
+        if all(map(written_positions, overloads)) and compat.aten.copy_.default not in overloads:
             found |= {*filter(pure_twin, overloads)}  # So that none is decomposed before that.
             overloads = [pure_twin(overload) or overload for overload in overloads]
         if all(map(is_never_whole, overloads)):

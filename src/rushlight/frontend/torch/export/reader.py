@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
-from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from rushlight.errors import UnsupportedError
@@ -54,9 +53,11 @@ def take_snapshot(exported: Exported, keep: Collection[compat.OpOverload], dump:
         return _Reader(exported, examples, recorder).snapshot(keep, dump)
 
 
-def _held_tensors(program: ExportedProgram) -> dict[int, tuple[str, torch.Tensor]]:
+def _held_tensors(exported: Exported) -> dict[int, tuple[str, torch.Tensor]]:
     """The parameters, buffers and constants, by the positions of their placeholders."""
-    tensors: dict[Any, Any] = {**program.constants, **program.state_dict}
+    program = exported.program
+    stored: dict[Any, Any] = {**program.constants, **program.state_dict}
+    tensors = {name: exported.on_meta.get(id(x), x) for name, x in stored.items()}
     found = {}
     for k, spec in enumerate(program.graph_signature.input_specs):
         if spec.kind in _HELD:
@@ -92,7 +93,7 @@ def _identity(name: str, x: torch.Tensor) -> Any:
 class _Reader:
     def __init__(self, exported: Exported, examples: Sequence[Any], recorder: Recorder) -> None:
         self._exported, self._program = exported, exported.program
-        self._held = _held_tensors(self._program)
+        self._held = _held_tensors(exported)
         ties, examples = _ties(self._held), [*examples]
         for k, (_, x) in self._held.items():
             if compat.is_traceable_wrapper_subclass(x):  # A loaded program's example is plain.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -110,8 +111,7 @@ class Traced:
         state = [k for k in tensors if k in written]
         weights = [k for k in tensors if k not in written and graph.inputs[k] in read]
         weights.sort(key=lambda k: not tensors[k][1].is_meta)  # MLIR's arguments come first.
-        real = [k for k in state + weights if not tensors[k][1].is_meta]
-        _refuse_shared_state([tensors[k] for k in real], len({*real} & {*state}))
+        _refuse_shared_state([tensors[k] for k in state + weights], len(state))
         inputs = [*self._arguments, *state, *weights]
         count = len(signature.outputs)
         outputs = [*range(count), *(count + written.index(k) for k in inputs if k in written)]
@@ -202,8 +202,13 @@ def _argument(name: str, leaf: Any, start_storage: Collection[int]) -> Argument:
 
 
 def _refuse_shared_state(tensors: Sequence[tuple[list[str], torch.Tensor]], written: int) -> None:
-    for overlap in find_overlaps([tensor for _, tensor in tensors], range(written)):
-        names = " and ".join(tensors[k][0][0] for k in overlap.members)
-        raise UnsupportedError(
-            f"Rushlight cannot export a write to {names}, whose elements overlap"
-        )
+    spaces: defaultdict[Any, list[int]] = defaultdict(list)
+    for k, (_, x) in enumerate(tensors):  # Each storage on the meta device starts at address 0.
+        spaces[x.untyped_storage() if x.is_meta else None].append(k)
+    for members in spaces.values():
+        count = sum(k < written for k in members)
+        for overlap in find_overlaps([tensors[k][1] for k in members], range(count)):
+            names = " and ".join(tensors[members[k]][0][0] for k in overlap.members)
+            raise UnsupportedError(
+                f"Rushlight cannot export a write to {names}, whose elements overlap"
+            )

@@ -9,7 +9,7 @@ import os
 import sys
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -39,6 +39,8 @@ class Exported:
     """The names of the arguments of `forward` that can be given by position, if they are known."""
     saw_layout: bool = True
     """Whether tracing may have depended on the strides of a tensor that was written to."""
+    on_meta: Mapping[int, torch.Tensor] = field(default_factory=dict)
+    """The model's meta tensors, by the identities of those that stand for them in `program`."""
 
 
 def is_exported(source: Any) -> bool:
@@ -52,11 +54,13 @@ def exported(
     dynamic_shapes: Any,
     strict: bool = False,
 ) -> Exported:
+    hollows = Hollows()
     if is_exported(source):
         if dynamic_shapes is not None:
             raise InputError("dynamic_shapes cannot change a program that is already exported")
         program = source if isinstance(source, ExportedProgram) else load_pt2(source)
-        return Exported(for_export.off_meta(for_export.without_transforms(program)))
+        program = for_export.off_meta(for_export.without_transforms(program), hollows.of)
+        return Exported(program, on_meta=hollows.originals)
     if not callable(source):
         raise InputError(
             "export takes a module, a function, an ExportedProgram or the path of a .pt2 file,"
@@ -68,10 +72,11 @@ def exported(
     module = source if isinstance(source, torch.nn.Module) else _as_module(source, len(args))
     args, kwargs = _distinct((tuple(args), dict(kwargs or {})))
     _refuse_lazy([*module.parameters(), *module.buffers(), args, kwargs])
-    watch, hollows = _LayoutWatch(), Hollows()
+    watch = _LayoutWatch()
     args, kwargs = hollows.within((args, kwargs))
     with (
         hollows.in_module(module, _STATE),
+        contextlib.nullcontext() if strict else hollows.in_forward(module),
         watch,
         _restoring_attributes(module, source),
         _whole_recurrences(),
@@ -80,10 +85,9 @@ def exported(
             module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=strict
         )
     program = for_export.without_transforms(program)
-    hollows.put_back(program)
     parameters = inspect.signature(module.forward).parameters.values()
     positional = [x.name for x in parameters if x.kind in _POSITIONAL]
-    return Exported(program, positional, strict or watch.saw_written_layout())
+    return Exported(program, positional, strict or watch.saw_written_layout(), hollows.originals)
 
 
 @contextlib.contextmanager

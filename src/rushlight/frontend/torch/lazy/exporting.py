@@ -17,7 +17,12 @@ from rushlight.frontend.torch.export.nesting import PytreeNesting
 from rushlight.frontend.torch.export.snapshots import copied
 from rushlight.frontend.torch.export.torch_dialect import AtenOrigin, known_calls, with_inputs
 from rushlight.frontend.torch.lazy.fitting import Fit
-from rushlight.frontend.torch.lazy.naming import Names, argument_places, weight_names
+from rushlight.frontend.torch.lazy.naming import (
+    Names,
+    argument_places,
+    optimised_cells,
+    weight_names,
+)
 from rushlight.frontend.torch.lazy.replay import Replay, structure_of
 from rushlight.frontend.torch.lazy.runner import RUNNER
 from rushlight.frontend.torch.lazy.tape import Cell, Entry, Place, Recording
@@ -35,7 +40,7 @@ def pending_program(
     outputs: Any,
     arguments: Mapping[str, Any] | None,
     model: torch.nn.Module | None,
-    optimizer: torch.optim.Optimizer | None,
+    optimizer: Any,
 ) -> Program:
     tensors, tree = pytree.tree_flatten(outputs)
     if strangers := [x for x in tensors if not isinstance(x, LazyTensor)]:
@@ -45,13 +50,20 @@ def pending_program(
     has_state = not (arguments is None and model is None and optimizer is None)
     if not tensors and model is None and optimizer is None:
         raise InputError("pending needs the lazy tensors that the program should return")
+    optimisers = (
+        [*optimizer]
+        if isinstance(optimizer, list | tuple)
+        else [optimizer] * (optimizer is not None)
+    )
     with RUNNER.lock, for_lazy.plain_dispatch():
         RUNNER.finish_interrupted()
-        given, names = argument_places(arguments or {}), weight_names(model, optimizer)
+        given, names = argument_places(arguments or {}), weight_names(model, optimisers)
         for place in given.values():
             names.pop(place, None)
         places = [x._place for x in tensors]
         recording = _recording(places, given, names, has_state)
+        if model is not None or optimisers:
+            _check_optimisers(recording, names, optimised_cells(optimisers))
         nesting = PytreeNesting(dict.fromkeys(given, pytree.tree_structure(0)), [*given], tree)
         return Program(_snapshot(recording, places, given, names, nesting, has_state))
 
@@ -68,13 +80,15 @@ def _recording(
         raise error
     while True:
         also = [*results, *arguments.values()]
-        recording = Recording(tape, wanted.__contains__, also, takes_zeros=has_state)
+        recording = Recording(tape, wanted.__contains__, also, takes_zeros=names.__contains__)
         written = (x.cell for x in recording.inputs if x.cell.written_in == RUNNER.number)
         more = {cell for cell in written if has_state and cell.is_live()} - wanted - given
         if not more:
             break
         wanted |= more
     _check_arguments(recording.entries, arguments)
+    if has_state:
+        _check_whole(recording, given, names)
     for place in recording.outputs:
         if names.get(place):
             raise InputError(
@@ -82,6 +96,33 @@ def _recording(
                 " call mark_step, and record another"
             )
     return recording
+
+
+def _check_whole(recording: Recording, given: set[Cell], names: Names) -> None:
+    """What has already run is no part of the program, and its results would be constants."""
+    if not recording.entries:
+        raise InputError("no op of the step is still recorded: call pending before it runs")
+    sources = given | {place.cell for place in names}
+    runs = [cell.met_in for cell in sources if cell.met_in >= RUNNER.marked]
+    for cell in (x.cell for x in recording.inputs if runs and x.cell not in sources):
+        if min(runs) <= cell.written_in < RUNNER.number:
+            raise InputError(
+                f"a part of the step has already run, for {RUNNER.last_early_run or 'op_by_op'}, so"
+                " the program would lack it. Read no value within the step, and call mark_step"
+                " before it"
+            )
+
+
+def _check_optimisers(recording: Recording, names: Names, owned: set[Cell]) -> None:
+    """An optimiser that is not named may count its steps in Python, or make its state just now."""
+    if not any(x.cell.is_weight and x.cell not in owned for x in recording.updated):
+        return
+    zeros = (x.made[0] for x in recording.entries if x.plan.makes_zeros)
+    if any(x.cell.is_live() and x not in names for x in (*zeros, *recording.updated)):
+        raise InputError(
+            "the step updates weights with state that has no name: pass each of its optimisers as"
+            " optimizer, and keep any other such state in the model's buffers"
+        )
 
 
 def _check_arguments(entries: Sequence[Entry], arguments: Mapping[str, Place]) -> None:
@@ -132,6 +173,11 @@ def _snapshot(
 
     position = {place: k for k, place in enumerate(recording.inputs)}
     given, used = [position[x] for x in arguments.values()], graph.used_values()
+    for name, k in zip(arguments, given, strict=True):
+        if graph.inputs[k] not in used:
+            raise InputError(
+                f"the recorded ops that the step needs do not read the argument {name!r}"
+            )
     held = [position[x] for x in dict.fromkeys([*names, *position]) if x in position]
     new_values = {k: j for j, k in enumerate(signature.mutated, 2 * count)}
     state = [k for k in held if k in new_values]

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
 
 from rushlight.errors import InputError
-from rushlight.frontend.torch.lazy.tape import Place
+from rushlight.frontend.torch.lazy.tape import Cell, Place
 from rushlight.frontend.torch.lazy.tensor import LazyTensor
 
 Names: TypeAlias = dict[Place, list[str]]
@@ -33,22 +33,29 @@ def argument_places(arguments: Mapping[str, Any]) -> dict[str, Place]:
     return {name: place for place, name in names.items()}
 
 
-def weight_names(model: Any, optimizer: Any) -> Names:
+def weight_names(model: Any, optimisers: Sequence[Any]) -> Names:
     if not isinstance(model, torch.nn.Module | None):
         raise InputError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    if not isinstance(optimizer, torch.optim.Optimizer | None):
-        raise InputError(f"optimizer must be PyTorch's, not {type(optimizer).__name__}")
     listings = [] if model is None else [model.named_parameters, model.named_buffers]
     tensors = [*itertools.chain(*(listing(remove_duplicate=False) for listing in listings))]
-    if optimizer is not None:
-        tensors += _optimiser_tensors(optimizer, {id(x): name for name, x in reversed(tensors)})
+    known = {id(x): name for name, x in reversed(tensors)}
+    for k, optimizer in enumerate(optimisers):
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            raise InputError(f"optimizer must be PyTorch's, not {type(optimizer).__name__}")
+        prefix = f"optimizer.{k}" if optimisers[1:] else "optimizer"
+        tensors += [(f"{prefix}.{name}", x) for name, x in _optimiser_tensors(optimizer, known)]
     names: Names = {}
     for name, x in tensors:
         if isinstance(x, LazyTensor):
             names.setdefault(x._place.root, []).extend([] if x._place.parent else [name])
-    if (listings or optimizer is not None) and not names:
+    if (listings or optimisers) and not names:
         raise InputError("no tensor of the model or of the optimiser is on the lazy device")
     return names
+
+
+def optimised_cells(optimisers: Sequence[torch.optim.Optimizer]) -> set[Cell]:
+    groups = (group for optimizer in optimisers for group in optimizer.param_groups)
+    return {x._place.cell for group in groups for x in group["params"] if isinstance(x, LazyTensor)}
 
 
 def _optimiser_tensors(
@@ -58,18 +65,19 @@ def _optimiser_tensors(
     parameters = [x for group in optimizer.param_groups for x in group["params"]]
     for k, parameter in enumerate(parameters):
         if id(parameter) not in known:
-            yield f"optimizer.params.{k}", parameter
+            yield f"params.{k}", parameter
     for k, parameter in enumerate(parameters):
         for key, x in optimizer.state.get(parameter, {}).items():
             if key == "step" and not isinstance(x, LazyTensor) and _counts_steps(optimizer):
+                remedy = ": make it with capturable=True" * ("capturable" in optimizer.defaults)
                 raise InputError(
                     f"{type(optimizer).__name__} counts its steps on the CPU, so the program would"
-                    " be right for this step alone: make it with capturable=True"
+                    f" be right for this step alone{remedy}"
                 )
-            yield f"optimizer.state.{known.get(id(parameter), k)}.{key}", x
+            yield f"state.{known.get(id(parameter), k)}.{key}", x
     for k, group in enumerate(optimizer.param_groups):
         for key in optimizer.defaults:  # A scheduler's own entries are no part of the step.
-            yield f"optimizer.param_groups.{k}.{key}", group.get(key)
+            yield f"param_groups.{k}.{key}", group.get(key)
 
 
 def _counts_steps(optimizer: torch.optim.Optimizer) -> bool:

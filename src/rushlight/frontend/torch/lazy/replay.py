@@ -10,7 +10,7 @@ from rushlight.frontend.torch.lazy.floats import FloatInputs
 from rushlight.frontend.torch.lazy.plans import FLOAT, INTEGER, Hole, Plan, Tracer, own_storage
 from rushlight.frontend.torch.lazy.tape import Entry, Place, Recording
 from rushlight.frontend.torch.trace.aliasing import Alias, Functionaliser, Storage
-from rushlight.frontend.torch.trace.calls import Meta, Tensor, leaves
+from rushlight.frontend.torch.trace.calls import Draw, Meta, Tensor, leaves
 from rushlight.frontend.torch.trace.closing import ClosedTrace, close_trace
 from rushlight.frontend.torch.trace.recorder import Recipe
 from rushlight.ir.shapes import dense_order, dense_strides
@@ -53,6 +53,7 @@ class Replay:
         lifted = [_new_input(self._floats, FLOAT) for _ in range(len(floats or ()))]
         self._lifted = (lifted[k] for k in (floats.positions if floats else ()))
         self._seeds: list[tuple[Tensor, Storage]] = []
+        self._draws: dict[int | None, int] = {}
         self._aliases: dict[Place, Alias] = {}
         for node in recording.nodes:
             if isinstance(node, Entry):
@@ -93,6 +94,8 @@ class Replay:
             floats = self._tracer.read_floats(functionaliser, given)
         if self._lifts and entry.plan.draws:
             functionaliser.seed = _new_input(self._seeds, INTEGER).storage.value
+        elif entry.plan.draws:  # Checkpointing draws again from the same seed.
+            functionaliser.seed = Draw(self._draws.setdefault(entry.seed, len(self._draws) + 1))
         results = self._follow(entry.plan, entry.operands, floats)
         for hole, result in zip(leaves(entry.plan.results), leaves(results), strict=True):
             if isinstance(hole, Hole) and hole.kind == "fresh":

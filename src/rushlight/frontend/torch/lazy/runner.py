@@ -66,6 +66,8 @@ class StepRunner:
         self.tape: list[Entry] = []
         self.number = 0
         """How many tapes there have been before this one."""
+        self.marked, self.last_early_run = 0, ""
+        """The number of the first tape after `mark_step`, and why a tape last ran before it."""
         self.started: _Started | None = None
         self._tracer: Tracer | None = None
         self._steps = StepCache()
@@ -139,19 +141,23 @@ class StepRunner:
                 cell.data = torch.empty_like(cell.data, device=self.place).copy_(cell.data)
 
     def mark_step(self) -> None:
-        self.run()
+        self.run(marks=True)
+        self.marked = self.number
         if self._unreported:
             self._raise(self._unreported)
 
-    def run(self, why: str = "", anywhere: bool = False, reading: bool = False) -> None:
+    def run(
+        self, why: str = "", anywhere: bool = False, reading: bool = False, marks: bool = False
+    ) -> None:
         """Run the tape. `why` explains an early run. In one for `reading`, an error can wait."""
         if not self.tape:
             return
         if why and not self.started:
             reason = why if anywhere else "{} at {}:{}".format(why, *users_line())
             self.metrics.early_runs[reason] += 1
+            self.last_early_run = reason
         try:
-            first, can_wait = self._finish(self.started or self._start())
+            first, can_wait = self._finish(self.started or self._start(marks))
         except BaseException:
             # A signal's handler has raised. A step with no effects can start again, without the
             # results that are dropped meanwhile; any other goes on when the device is next used.
@@ -166,8 +172,11 @@ class StepRunner:
         if self.started:
             self.run()
 
-    def _start(self) -> _Started:
-        recording = Recording(self.tape, Cell.is_live, takes_zeros=True)
+    def _start(self, marks: bool) -> _Started:
+        recording = Recording(self.tape, Cell.is_live, takes_zeros=lambda _: True)
+        for place in () if marks else (*recording.inputs, *recording.outputs):
+            if place.cell.met_in < self.marked:
+                place.cell.met_in = self.number
         try:
             with for_lazy.plain_dispatch():
                 return _Started(recording, self._prepared(recording))

@@ -32,7 +32,7 @@ class Owner:
 class Cell:
     """The memory that a tensor shares with its views."""
 
-    __slots__ = ("buffer", "data", "error", "is_weight", "owner", "read_in", "written_in")
+    __slots__ = ("buffer", "data", "error", "is_weight", "met_in", "owner", "read_in", "written_in")
 
     def __init__(self, owner: Owner, data: torch.Tensor | None, step: int = -1) -> None:
         self.owner = weakref.ref(owner)
@@ -45,6 +45,8 @@ class Cell:
         self.error: BaseException | None = None
         self.read_in = self.written_in = step
         """The numbers of the last tapes that read the cell and that changed it."""
+        self.met_in = -1
+        """That of the first tape since `mark_step` that ran early, and took the cell or made it."""
 
     def is_live(self) -> bool:
         return self.owner() is not None
@@ -124,12 +126,13 @@ class Recording:
         tape: Sequence[Entry],
         is_wanted: Callable[[Cell], bool],
         also: Sequence[Place] = (),
-        takes_zeros: bool = False,
+        takes_zeros: Callable[[Place], bool] = lambda _: False,
     ) -> None:
         """`also` are places that should be among its nodes, even if no entry reads them.
 
-        If it `takes_zeros`, a wanted tensor that starts as `zeros_like` and is then written to is
-        an input. An optimiser makes its state so, and its first step is then like the rest.
+        A wanted tensor that starts as `zeros_like` and is then written to is an input, if it
+        `takes_zeros` for it. An optimiser makes its state so, and its first step is then like the
+        rest.
         """
         self.entries, wanted = _needed(tape, is_wanted)
         self.zeros: dict[Place, None] = {}
@@ -143,7 +146,7 @@ class Recording:
         for entry in self.entries:
             if (
                 entry.plan.makes_zeros
-                and takes_zeros
+                and takes_zeros(entry.made[0])
                 and wanted.get(entry.made[0], entry) is not entry
             ):
                 self.zeros[entry.made[0]] = None

@@ -30,6 +30,7 @@ from rushlight.frontend.torch.tensors import to_array
 from rushlight.frontend.torch.trace.calls import (
     AtenCall,
     CannotTraceError,
+    Draw,
     Tensor,
     Trace,
     leaves,
@@ -108,7 +109,7 @@ class _Shared:
     recorder: Recorder
     defined: set[Symbol]
     has_lapack: bool
-    streams: Counter[Tensor | None] = field(default_factory=Counter)
+    streams: Counter[Tensor | Draw | None] = field(default_factory=Counter)
     """How many streams of random numbers each seed has started."""
     obstacles: list[Unsupported] = field(default_factory=list)
 
@@ -300,14 +301,15 @@ class _Importer:
         made = iter(self._apply(op, operands + floats))
         return [next(made) if tensor else None for tensor in call.results]
 
-    def _stream(self, seed: Tensor | None) -> tuple[ops.Operand, int]:
+    def _stream(self, seed: Tensor | Draw | None) -> tuple[ops.Operand, int]:
         self._shared.streams[seed] += 1
-        return self.value(seed) if seed else self._scalars.get(SEED, SEED), self._shared.streams[
-            seed
-        ]
+        count = self._shared.streams[seed] + (seed.number << 32 if isinstance(seed, Draw) else 0)
+        return self.value(seed) if isinstance(seed, Tensor) else self._scalars.get(
+            SEED, SEED
+        ), count
 
     def _by_rule(
-        self, call: AtenCall, args: Sequence[Any], seed: Tensor | None
+        self, call: AtenCall, args: Sequence[Any], seed: Tensor | Draw | None
     ) -> Sequence[Value | None] | None:
         rule = complex_rule_for(call.op) if involves_complex(call) else rule_for(call.op)
         if rule is None:

@@ -20,6 +20,7 @@ from rushlight.frontend.torch.compat import OpOverload
 from rushlight.frontend.torch.trace.calls import (
     AtenCall,
     CannotTraceError,
+    Draw,
     Meta,
     NeedsAotError,
     Tensor,
@@ -106,7 +107,7 @@ class Functionaliser:
         self.source: SourceLocation | None = None
         self.names_ops = False
         """Whether the source is to name each call's ATen op, which its caller does not know."""
-        self.seed: Tensor | None = None
+        self.seed: Tensor | Draw | None = None
         self._viewed: dict[tuple[Tensor, int], tuple[Tensor, View]] = {}
 
     def follow(self, recipe: Recipe, operands: Sequence[Alias]) -> Any:

@@ -67,6 +67,13 @@ class Tensor:
     """Whether a call that could not be traced made the tensor. Such a trace is only reported on."""
 
 
+@dataclass(frozen=True, eq=False)
+class Draw:
+    """One op's use of the graph's seed. Ops with the same number draw the same values."""
+
+    number: int
+
+
 @dataclass(frozen=True, slots=True)
 class AtenCall:
     op: OpOverload
@@ -79,8 +86,8 @@ class AtenCall:
     """The size or the scalar that an `item` call reads out of a tensor."""
     regions: tuple[Trace, ...] = ()
     """The regions of a `cond` or a `while_loop`, whose `args` are just its tensors."""
-    seed: Tensor | None = None
-    """The call's own random seed, if it does not use the graph's."""
+    seed: Tensor | Draw | None = None
+    """The call's own random seed, or its own streams of the graph's."""
 
 
 @dataclass(frozen=True)
