@@ -17,6 +17,7 @@ from rushlight.ir.shapes import span_of
 from rushlight.runtime.borrowing import DTYPE_NAMES, from_dlpack, is_pytorchs, math_bits, memory_of
 from rushlight.runtime.calling import T
 from rushlight.runtime.devices import ALIGNMENT, HOST, Device
+from rushlight.runtime.platform import usable_cpus
 from rushlight.runtime.signature import NO_BITS, Geometry, MathBits
 
 
@@ -118,10 +119,7 @@ class NumpyAdapter:
         if torch := sys.modules.get("torch"):
             return int(torch.get_num_threads())
         wanted = os.environ.get("OMP_NUM_THREADS", "")
-        usable = (
-            len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        )
-        return (int(wanted) if wanted.isdecimal() else usable) or 1
+        return (int(wanted) if wanted.isdecimal() else usable_cpus()) or 1
 
     def profiled(self, function: Callable[..., T]) -> Callable[..., T]:
         return function

@@ -9,13 +9,13 @@ from __future__ import annotations
 import functools
 import hashlib
 import linecache
-import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from rushlight.errors import UnsupportedError
 from rushlight.ir import DType
+from rushlight.runtime.platform import usable_cpus
 from rushlight.support.collector import uncollected
 
 ALIGNMENT = 16
@@ -92,7 +92,7 @@ def binaries(wanted: Iterable[tuple[Any, Variant]], device: str) -> dict[Variant
         gpu, properties = driver.get_current_target(), driver.utils.get_device_properties
         room = properties(driver.get_current_device())["max_shared_mem"]
         # In CPython 3.11, a collection within `ast.parse` lets another thread corrupt its state.
-        with uncollected(), ThreadPoolExecutor(min(len(missing), os.cpu_count() or 1, 16)) as pool:
+        with uncollected(), ThreadPoolExecutor(min(len(missing), usable_cpus(), 16)) as pool:
             made = pool.map(lambda x: compile_variant(functions[x], x, gpu, room), missing)
             COMPILED.update(zip(((x, device) for x in missing), made, strict=True))
     return {x: COMPILED[x, device] for x in functions}

@@ -1,0 +1,59 @@
+"""CPU quotas, from stand-ins for the files of cgroups of both versions."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import rushlight
+from rushlight.runtime import platform
+
+
+def version_1(folder, quota):
+    return {f"{folder}/cpu.cfs_quota_us": quota, f"{folder}/cpu.cfs_period_us": 100000}
+
+
+def stand_in(root, listing, files):
+    for name, text in {"../../../proc/self/cgroup": listing, **files}.items():
+        path = root / os.path.normpath(f"sys/fs/cgroup/{name}")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"{text}\n")
+
+
+@pytest.mark.parametrize(
+    ("listing", "files", "cpus"),
+    [
+        ("0::/", {"cpu.max": "200000 100000"}, 2),
+        ("0::/", {"cpu.max": "max 100000"}, 128),
+        ("0::/", {"cpu.max": "20000000 100000"}, 128),
+        ("0::/", {"cpu.max": "10000 100000"}, 1),
+        ("0::/pod/a:b", {"pod/cpu.max": "250000 100000", "pod/a:b/cpu.max": "max 100000"}, 3),
+        ("3:cpuset:/\n2:cpu,cpuacct:/docker/1f\n0::/", version_1("cpu,cpuacct", 400000), 4),
+        ("1:cpu:/job", version_1("cpu", -1) | version_1("cpu/job", 100000), 1),
+        ("1:cpu:/", version_1("cpu", -1), 128),
+    ],
+)
+def test_a_quota_limits_the_cpus_of_a_large_host(listing, files, cpus, tmp_path, monkeypatch):
+    stand_in(tmp_path, listing, files)
+    monkeypatch.setattr(platform, "ROOT", tmp_path)
+    monkeypatch.setattr(platform, "cpu_quota", platform.cpu_quota.__wrapped__)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(128), raising=False)
+    assert platform.usable_cpus() == cpus
+
+
+@pytest.mark.parametrize(("quota", "started"), [(1, 0), (3, 2)])
+def test_a_loaded_file_keeps_to_the_quota(quota, started, tmp_path):
+    rushlight.export(torch.sin, (torch.ones(1 << 20),)).compile().save(tmp_path / "sin.rush")
+    stand_in(tmp_path, "0::/", {"cpu.max": f"{quota}00000 100000"})
+    script = """if True:
+        import os, pathlib, numpy, rushlight.runtime.platform
+        rushlight.runtime.platform.ROOT, os.sched_getaffinity = pathlib.Path(), lambda _: range(128)
+        before = len(os.listdir("/proc/self/task"))
+        rushlight.load("sin.rush")(numpy.ones(1 << 20, "f"))
+        print(len(os.listdir("/proc/self/task")) - before)
+    """
+    environment = {name: x for name, x in os.environ.items() if name != "OMP_NUM_THREADS"}
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment)
+    assert int(printed) == started
