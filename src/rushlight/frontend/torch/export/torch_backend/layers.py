@@ -157,12 +157,15 @@ def _convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, _sizes: Any, 
     def for_weight() -> Tensor:
         """The batch is what this convolution sums over."""
         image, kernel = (grad, x) if transposed else (x, grad)
-        image = image.unflatten(1, (groups, -1)).transpose(0, 2).flatten(1, 2)
+        image = torch.unflatten(image, 1, (groups, -1)).transpose(0, 2).flatten(1, 2)
         settings = dilation, padding, stride, False, zeros, groups
         sums = aten.convolution(image, kernel.transpose(0, 1), None, *settings)
         return cropped(sums, weight).transpose(0, 1)
 
-    makers = for_input, for_weight, lambda: grad.sum([0, *spatial])
+    def for_bias() -> Tensor:
+        return grad.sum([0, *spatial])
+
+    makers = for_input, for_weight, for_bias
     return [make() if is_wanted else None for make, is_wanted in zip(makers, wanted, strict=True)]
 
 
