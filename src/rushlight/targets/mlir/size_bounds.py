@@ -50,7 +50,7 @@ def with_bounded_sizes(graph: Graph) -> Graph:
                 high = int(max(math.ceil(high), old.low))
                 narrowed[old] = Symbol(old.name, old.low, high, old.hint)
     graph = Graph.of(graph.symbols, graph.inputs, *inline(graph, graph.inputs, narrowed))
-    advice = "give each Dim a max, and bound a size that depends on data with torch._check"
+    advice = "give each Dim a max, and have the model check a bound on each data-dependent size"
     for node in graph.walk():
         where = f"{node.source.op} at {node.source}" if node.source else "the program"
         for size in (size for x in node.results for size in x.shape):
