@@ -129,7 +129,7 @@ def test_a_size_with_no_bound_is_refused():
     with pytest.raises(rushlight.InputError, match=r"x\.shape\[0\]: give its Dim a max"):
         export(lambda x: x + 1, dynamic_shapes=[{0: Dim("n")}])
     with pytest.raises(
-        rushlight.InputError, match=r"repeat_interleave.*test_bounded.*torch._check"
+        rushlight.InputError, match=r"repeat_interleave.*test_bounded.*check a bound"
     ):
         export(lambda x: torch.repeat_interleave(x))
 
