@@ -19,7 +19,7 @@ export TORCH_MLIR := $(CURDIR)/.venv/torch-mlir
 
 .PHONY: demo lint check-locks test test-long conformance halves test-gpu fuzz wheel bench
 .PHONY: bench-quantized bench-export bench-gpu bench-programs bench-pieces bench-sorting bench-ops
-.PHONY: bench-caches
+.PHONY: bench-caches bench-tasks bench-windows test-windows test-arm
 .PHONY: bench-models bench-generate bench-shapes bench-scaling bench-training bench-serving
 .PHONY: bench-numerics bench-finetuning
 
@@ -47,6 +47,13 @@ test: $(VENV)/installed-dev $(TOSA)/installed $(if $(OTHER),,check-locks lint)
 test-long: $(VENV)/installed-dev $(TOSA)/installed .venv/torch-mlir/installed
 	$(BIN)/pytest -q -m 'pretrained or slow' --graphs 120 $(ARGS)
 	$(if $(ARGS),,$(BIN)/pytest -q tests/targets -k random --graphs 120)
+
+# Other platforms' builds of Python and PyTorch, under Wine and under qemu-user. See docs/versions.md.
+test-windows: .venv/windows/installed
+	OMP_WAIT_POLICY=passive .ci/windows-python -m pytest -q -n auto --maxprocesses 8 $(or $(ARGS),@tests/windows.txt)
+
+test-arm: .venv/arm/installed
+	OMP_WAIT_POLICY=passive .ci/arm-python -m pytest -q -n auto --maxprocesses 8 $(or $(ARGS),@tests/arm.txt)
 
 conformance: $(VENV)/installed-dev $(TOSA)/installed .venv/mlir/installed
 	$(INTERPRET) PYTHONPATH=tests $(BIN)/python -m conformance $(ARGS)
@@ -98,6 +105,12 @@ bench-export: $(VENV)/installed-dev .venv/torch-mlir/installed
 bench-caches: $(VENV)/installed-dev
 	$(BIN)/python benchmarks/caches.py $(ARGS)
 
+bench-tasks: $(VENV)/installed-dev
+	$(BIN)/python benchmarks/tasks.py $(ARGS)
+
+bench-windows: .venv/windows/installed
+	$(BIN)/python benchmarks/windows.py .ci/windows-python $(ARGS)
+
 bench-sorting: $(VENV)/installed-dev $(TOSA)/installed
 	$(INTERPRET) $(BIN)/python benchmarks/sorting.py $(ARGS)
 
@@ -139,4 +152,26 @@ $(VENV)/installed-bench: $(VENV)/installed-dev
 
 .venv/torch-mlir/installed: $(VENV)/installed
 	$(INSTALL) --no-deps --upgrade --target $(@D) torch-mlir
+	touch $@
+
+APT_INSTALL = dpkg -s $(1) > /dev/null 2>&1 || $(if $(filter 0,$(shell id -u)),,sudo) \
+	sh -c 'apt-get update -qq && apt-get install --yes -qq --no-install-recommends $(1)'
+FOREIGN_PYTHON = rm -rf $(@D) && micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) \
+	--channel conda-forge --platform $(1) python=3.11
+FOREIGN_INSTALL = $(BIN)/uv pip install --quiet --system-certs --python $(BIN)/python \
+	--python-version 3.11 --python-platform $(1) --target $(@D)/$(2) --constraint constraints.txt \
+	--editable '.[generate]' expecttest hypothesis mpmath pytest pytest-xdist torchao
+
+.venv/windows/installed: $(VENV)/installed-dev
+	$(call APT_INSTALL,wine wine64 gcc-mingw-w64-x86-64-win32 lld)
+	$(call FOREIGN_PYTHON,win-64)
+	$(call FOREIGN_INSTALL,windows,Lib/site-packages)
+	WINEPREFIX=$(CURDIR)/$(@D)/wine WINEDEBUG=-all WINEDLLOVERRIDES='mscoree=;mshtml=' wine winecfg -v win10
+	touch $@
+
+# PyPI's PyTorch for Arm brings CUDA's libraries, 4 GB.
+.venv/arm/installed: $(VENV)/installed-dev
+	$(call APT_INSTALL,qemu-user libc6-arm64-cross)
+	$(call FOREIGN_PYTHON,linux-aarch64)
+	$(call FOREIGN_INSTALL,aarch64-manylinux_2_28,lib/python3.11/site-packages)
 	touch $@

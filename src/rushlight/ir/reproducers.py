@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shlex
 import sys
 import tempfile
 import time
@@ -19,6 +18,7 @@ from rushlight.ir.graph import Graph, Layout, Node, Primitive, reachable
 from rushlight.ir.parse import parse_graph, parse_size
 from rushlight.ir.shapes import dense_strides
 from rushlight.ir.sizes import Shape
+from rushlight.support.platform import system
 from rushlight.support.signals import let_through
 
 Compiler = Callable[[Graph, Layout, str], object]
@@ -38,7 +38,7 @@ def reported(error: BaseException, script: Sequence[str]) -> ReproducedError:
         handle, path = tempfile.mkstemp(".py", "rushlight-bug-", folder)
         with open(handle, "w", encoding="ascii") as file:
             file.write("\n".join([f"# Rushlight failed with {problem[:200]!a}", *script, ""]))
-        advice = f"To replay it, run:\n  {shlex.join([sys.executable, path])}"
+        advice = f"To replay it, run:\n  {system.command_line([sys.executable, path])}"
     except OSError as refusal:
         advice = f"No reproducer could be written: {refusal}"
     return ReproducedError(f"{problem}\nThis is a bug in Rushlight. {advice}")

@@ -48,7 +48,7 @@ def save(snapshot: Snapshot, path: Path, cpu: str | None) -> None:
         code, header = standalone(loops, target.machine, api, arrays)
     with contextlib.ExitStack() as stack:
         stack.enter_context(replacing(path)).write_bytes(code)
-        stack.enter_context(replacing(header_path)).write_text(header, encoding="ascii")
+        stack.enter_context(replacing(header_path)).write_bytes(header.encode("ascii"))
 
 
 def _api(snapshot: Snapshot, graph: Graph, name: str) -> Api:

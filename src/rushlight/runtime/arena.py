@@ -1,8 +1,6 @@
 """Memory for a call's intermediate buffers. It is reused, since fresh pages are slow to touch."""
 
-import ctypes
 import itertools
-import mmap
 from collections.abc import Sequence
 
 import numpy as np
@@ -61,11 +59,3 @@ def aligned(types: Sequence[TensorType]) -> list[Array]:
         .reshape([evaluate(x, {}) for x in type.shape])
         for start, n, type in pieces
     ]
-
-
-def ask_for_huge_pages(address: int, size: int) -> None:
-    """For fresh memory that is about to be filled, which would otherwise fault every 4 KiB."""
-    if advice := getattr(mmap, "MADV_HUGEPAGE", 0):
-        start = address + -address % mmap.PAGESIZE
-        words = map(ctypes.c_size_t, (start, address + size - start))
-        ctypes.CDLL(None).madvise(*words, advice)

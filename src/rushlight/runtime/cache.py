@@ -11,7 +11,6 @@ import errno
 import hashlib
 import os
 import re
-import stat
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -23,6 +22,7 @@ from rushlight.ir import Array
 from rushlight.runtime import container
 from rushlight.support import oserrors
 from rushlight.support.files import replacing
+from rushlight.support.platform import system
 from rushlight.support.scratch import sweep
 from rushlight.support.version import SOURCE_DIGEST
 
@@ -43,13 +43,11 @@ def key_of(*parts: bytes) -> str:
 
 def private_folder() -> Path:
     """Its entries are run, so it must be one that nobody else can write to."""
-    user = os.getuid()
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    folder = Path(os.environ.get("RUSHLIGHT_CACHE_DIR") or Path(home, "rushlight"), f"code-{user}")
+    home = os.environ.get("RUSHLIGHT_CACHE_DIR") or system.cache_home() / "rushlight"
+    folder = Path(home, f"code-{system.user()}")
     with contextlib.suppress(FileExistsError):
         folder.mkdir(mode=0o700, parents=True)
-    found = folder.lstat()
-    if not stat.S_ISDIR(found.st_mode) or found.st_uid != user or found.st_mode & 0o077:
+    if not system.is_private(folder):
         raise PermissionError(errno.EACCES, "the folder is not private", str(folder))
     return folder
 
@@ -110,9 +108,12 @@ def trim(folder: Path, most_bytes: int) -> list[int]:
             if _OWN_NAME.fullmatch(entry.name) and entry.is_file(follow_symlinks=False):
                 entries.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
     entries.sort(reverse=True)
-    excess = sum(size for _, size, _ in entries) - most_bytes
-    while excess > 0:
+    excess, in_use = sum(size for _, size, _ in entries) - most_bytes, []
+    while excess > 0 and entries:
         _, size, path = entries.pop()
-        Path(path).unlink(missing_ok=True)
-        excess -= size
-    return [size for _, size, _ in entries]
+        try:
+            Path(path).unlink(missing_ok=True)
+            excess -= size
+        except PermissionError:  # Windows keeps a file that a process is reading.
+            in_use.append(size)
+    return [size for _, size, _ in entries] + in_use

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import json
 import mmap
-import shlex
 import struct
 import zlib
 from collections.abc import Sequence
@@ -21,6 +20,7 @@ from rushlight.ir import Array
 from rushlight.support import oserrors
 from rushlight.support.files import replacing
 from rushlight.support.formats import EXECUTABLE_MAGIC, Format, format_of, seeming, warn_if_misnamed
+from rushlight.support.platform import system
 
 VERSION, ENTRIES_VERSION = 2, 3
 """The formats of an executable, and of a program with several entries, such as a generator."""
@@ -49,7 +49,7 @@ def store(path: Path, header: dict[str, Any], blocks: Sequence[Array], durable: 
 def _what_else(path: Path) -> str:
     """Why a file that lacks the magic cannot be loaded, and what to do."""
     found = format_of(path)
-    name = shlex.quote(str(path)) if found is Format.PT2 else "MODEL.pt2"
+    name = system.command_line([str(path)]) if found is Format.PT2 else "MODEL.pt2"
     return (
         f"it is no saved executable{seeming(found)}. Make one with `rushlight compile {name} -o"
         ' model.rush`, or with rushlight.export(...).compile().save("model.rush")'
@@ -59,7 +59,7 @@ def _what_else(path: Path) -> str:
 def read(path: Path) -> tuple[int, Any, list[Array]]:
     """The format's version, the header, and the blocks as read-only arrays of bytes."""
     try:
-        with path.open("rb") as file:
+        with open(path, "rb", opener=system.opener) as file:
             start = file.read(_START.size)
             if not start or not EXECUTABLE_MAGIC.startswith(start[: len(EXECUTABLE_MAGIC)]):
                 raise FormatError("it is empty" if not start else _what_else(path))

@@ -18,19 +18,12 @@ from __future__ import annotations
 
 import array
 import ctypes
-import functools
-import itertools
-import mmap
-import os
-import time
-import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from struct import Struct
 from typing import Any
 
-import llvmlite.binding as llvm
 import numpy as np
 
 from rushlight.ir import Symbol
@@ -39,15 +32,13 @@ from rushlight.runtime import arena, threads
 from rushlight.runtime.compiled import CompiledGraph, Outputs
 from rushlight.runtime.devices import HOST
 from rushlight.runtime.object_code import HostCall, Interface, pack
+from rushlight.support.platform.linking import Linked
 
 ENTRY = "rushlight_run"
 PAUSED = 1 << 62
 _PATIENCE_NANOSECONDS = 200_000_000
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int64)
 """It declares no parameter, since converting one would take longer than the call."""
-_LIBRARIES_A_LINKER = 16
-_LINKERS_OWN_BYTES = 64 << 20
-_library_numbers = itertools.count()
 
 
 class ControlWord(IntEnum):
@@ -60,20 +51,14 @@ class ControlWord(IntEnum):
     """How many of that step's tasks have been done."""
     PATIENCE = 2
     """The nanoseconds after which the code pauses."""
-    CLOCK = 3
-    """Which clock `clock_gettime` is to read."""
-    TIMES = 4
+    TIMES = 3
     """The address of the words for timing, if any: when the current step began, its number, and
     then for each step the nanoseconds spent in it and how often it has run."""
-    ARENA = 5
-    CAPACITY = 6
-    PARALLEL = 7
-    """The function that starts a parallel region. If null, the code starts its own threads."""
-    WORDS = 8
-
-
-class NoRoomForCodeError(MemoryError):
-    """The system has no memory for compiled code. Linking may work later."""
+    ARENA = 4
+    CAPACITY = 5
+    SERVICES = 6
+    """The address of a table of `threads.Service`. The code names no function of the system's."""
+    WORDS = 7
 
 
 @dataclass(frozen=True)
@@ -85,60 +70,6 @@ class Run:
     turns: list[int]
 
 
-@functools.lru_cache(1)
-def _linker(generation: int) -> Any:
-    """A linker keeps 9 kB of each library that it has unloaded, so one serves only a few."""
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    # The older linker maps each section apart, and aborts if two lie over 2 GiB from each other.
-    return llvm.create_lljit_compiler(use_jit_link=True)
-
-
-def _has_room_for(code: bytes) -> bool:
-    try:
-        mmap.mmap(-1, len(code) + _LINKERS_OWN_BYTES).close()
-    except (OSError, MemoryError):
-        return False
-    return True
-
-
-class Linked:
-    """The address of a symbol in some object code, which stays loaded for as long as this lives."""
-
-    def __init__(self, code: bytes, name: str, imports: Mapping[str, int] | None = None) -> None:
-        number = next(_library_numbers)
-        linker = _linker(number // _LIBRARIES_A_LINKER)
-        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
-        for symbol, address in (imports or {}).items():
-            builder.import_symbol(symbol, address)
-        try:
-            library = builder.export_symbol(name).link(linker, f"library{number}")
-        except RuntimeError as error:
-            if not _has_room_for(code):  # LLVM gives the cause on standard error alone.
-                raise NoRoomForCodeError("there is no memory for the compiled code") from error
-            raise
-        self.address: int = library[name]
-        # The collector takes a cycle apart in any order, and the linker must go last.
-        weakref.finalize(self, lambda _: library.close(), linker).atexit = False
-
-
-_standing_pools: list[Linked] = []
-"""Threads sleep in their code, so it is never unloaded."""
-
-
-@functools.cache
-def _parallel() -> int:
-    """The function that starts a parallel region: OpenMP's, or else that of our own threads."""
-    if address := threads.openmp_parallel():
-        return address
-    code, imports = threads.standing_pool()
-    _standing_pools.append(pool := Linked(code, "parallel", imports))
-    return pool.address
-
-
-os.register_at_fork(after_in_child=_parallel.cache_clear)
-
-
 class NativeGraph(CompiledGraph):
     def __init__(self, code: bytes, interface: Interface) -> None:
         self.symbols, self._host_calls = interface.symbols, interface.host_calls
@@ -147,15 +78,13 @@ class NativeGraph(CompiledGraph):
         """While this is a list, each call is timed."""
         ops = (call.op for call in interface.host_calls.values())
         self._allocated_late = {k for op in ops if isinstance(op, Turnover) for k in op.needed}
-        self._library = Linked(code, ENTRY)
-        self._entry = _Entry(self._library.address)
+        self._library = Linked(code, [ENTRY])
+        self._entry = _Entry(*self._library.addresses)
         self._constants = [np.ascontiguousarray(constant) for constant in interface.constants]
-        preset = {
-            ControlWord.PATIENCE: _PATIENCE_NANOSECONDS,
-            ControlWord.CLOCK: time.CLOCK_MONOTONIC,
-        }
         tail = [constant.ctypes.data for constant in self._constants] + [0] * interface.blocks
-        tail += [preset.get(ControlWord(k), 0) for k in range(ControlWord.ARENA)]
+        tail += [
+            _PATIENCE_NANOSECONDS * (k == ControlWord.PATIENCE) for k in range(ControlWord.ARENA)
+        ]
         given = len(self.symbols) + 1 + interface.arguments
         self._tail = array.array("q", tail).tobytes()
         layout = Struct(f"{given}q{len(self._tail)}s{ControlWord.WORDS - ControlWord.ARENA}q")
@@ -167,12 +96,13 @@ class NativeGraph(CompiledGraph):
 
     def run(self, sizes: Sequence[int], addresses: Sequence[int], thread_count: int) -> None:
         """Most calls end at their first return, and those need no generator."""
+        count, services = threads.services(thread_count)
         memory = arena.borrow()
         try:
-            control = self._tail, memory.address, memory.capacity, _parallel()
-            frame = self._frame(self._pack(*sizes, thread_count, *addresses, *control))
+            control = self._tail, memory.address, memory.capacity, services
+            frame = self._frame(self._pack(*sizes, count, *addresses, *control))
             if (status := self._entry(frame) if self.log is None else None) != 0:
-                for _ in self._rest(frame, memory, status):
+                for _ in self._rest(frame, memory, thread_count, status):
                     pass
         finally:
             arena.give_back(memory)
@@ -195,7 +125,7 @@ class NativeGraph(CompiledGraph):
         turn_over(Turnover((), tuple({*range(count, len(addresses))} - self._allocated_late)))
         memory = arena.borrow()
         try:
-            for op in self._rest(frame, memory, None):
+            for op in self._rest(frame, memory, thread_count):
                 if op is not None:
                     turn_over(op)
         finally:
@@ -209,12 +139,12 @@ class NativeGraph(CompiledGraph):
         frame = self._frame(self._pack(*sizes, thread_count, *addresses, self._tail, 0, 0, 0))
         memory = arena.borrow()
         try:
-            yield from (None for _ in self._rest(frame, memory, None))
+            yield from (None for _ in self._rest(frame, memory, thread_count))
         finally:
             arena.give_back(memory)
 
     def _rest(
-        self, frame: Any, memory: arena.Arena, status: int | None
+        self, frame: Any, memory: arena.Arena, thread_count: int, status: int | None = None
     ) -> Iterator[Turnover | None]:
         """Goes on from what the code has returned; or starts it, if it has not been called yet."""
         log = self.log if status is None else None
@@ -230,14 +160,17 @@ class NativeGraph(CompiledGraph):
                 self._on_host(call := self._host_calls[status - 1], frame)
                 frame[ControlWord.STEP - ControlWord.WORDS] = status
                 yield call.op if isinstance(call.op, Turnover) else None
+            frame[len(self.symbols)], services = threads.services(
+                thread_count
+            )  # It may have forked.
             frame[ControlWord.ARENA - ControlWord.WORDS :] = (
                 memory.address,
                 memory.capacity,
-                _parallel(),
+                services,
             )
             status = self._entry(frame)
         if log is not None:
-            times[2 * times[1] + 2] += time.clock_gettime_ns(time.CLOCK_MONOTONIC) - times[0]
+            times[2 * times[1] + 2] += threads.now() - times[0]
             seconds, turns = [x / 1e9 for x in times[2:-2:2]], [*times[3:-2:2]]
             log.append(Run(dict(zip(self.symbols, frame, strict=False)), seconds, turns))
 

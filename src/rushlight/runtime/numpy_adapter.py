@@ -17,8 +17,8 @@ from rushlight.ir.shapes import span_of
 from rushlight.runtime.borrowing import DTYPE_NAMES, from_dlpack, is_pytorchs, math_bits, memory_of
 from rushlight.runtime.calling import T
 from rushlight.runtime.devices import ALIGNMENT, HOST, Device
-from rushlight.runtime.platform import usable_cpus
 from rushlight.runtime.signature import NO_BITS, Geometry, MathBits
+from rushlight.runtime.threads import usable_cpus
 
 
 def check_dtype(name: str, x: Array) -> None:

@@ -9,19 +9,19 @@
 %worker = type { i64, i64, i64, ptr, ptr, ptr, [10 x i64] }
 @workers = internal global [1024 x %worker] zeroinitializer, align 128
 
-declare i32 @sched_yield()
+declare i32 @yield()
 declare ptr @PyThread_allocate_lock()
 declare i32 @PyThread_acquire_lock(ptr, i32)
 declare void @PyThread_release_lock(ptr)
 declare i64 @PyThread_start_new_thread(ptr, ptr)
 
-define void @parallel(ptr %function, ptr %argument, i32 %threads, i32 %flags) {
+define void @parallel(ptr %function, ptr %argument, i32 %threads, i32 %flags) nounwind {
   call void @share(ptr %function, ptr %argument, i32 %threads, i64 0)
   ret void
 }
 
 ; Hires one worker from number `first` on, shares the job among the rest, and waits for that worker.
-define internal void @share(ptr %function, ptr %argument, i32 %threads, i64 %first) {
+define internal void @share(ptr %function, ptr %argument, i32 %threads, i64 %first) nounwind {
 start:
   %wanted = icmp sgt i32 %threads, 1
   br i1 %wanted, label %look, label %alone
@@ -50,14 +50,14 @@ withdraw:  ; The others have covered for a worker that is late, or that could no
   %is_running = icmp eq i64 %seen, 2
   br i1 %is_running, label %wait, label %done
 wait:
-  call i32 @sched_yield()
+  call i32 @yield()
   br label %withdraw
 done:
   store atomic i64 0, ptr %worker release, align 8
   ret void
 }
 
-define internal void @post(ptr %worker, ptr %function, ptr %argument) {
+define internal void @post(ptr %worker, ptr %function, ptr %argument) nounwind {
   %state = getelementptr %worker, ptr %worker, i64 0, i32 1
   %sleeps = getelementptr %worker, ptr %worker, i64 0, i32 2
   %lock_at = getelementptr %worker, ptr %worker, i64 0, i32 3
@@ -89,7 +89,7 @@ done:
   ret void
 }
 
-define internal void @serve(ptr %worker) {
+define internal void @serve(ptr %worker) nounwind {
 start:
   %state = getelementptr %worker, ptr %worker, i64 0, i32 1
   %sleeps = getelementptr %worker, ptr %worker, i64 0, i32 2
@@ -110,7 +110,7 @@ run:
   store atomic i64 0, ptr %state release, align 8
   br label %poll
 idle:
-  call i32 @sched_yield()
+  call i32 @yield()
   %next = add i64 %turn, 1
   %is_patient = icmp ult i64 %turn, 2000
   br i1 %is_patient, label %poll, label %doze

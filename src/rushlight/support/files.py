@@ -11,6 +11,7 @@ from pathlib import Path
 from rushlight.errors import InputError
 from rushlight.support import oserrors
 from rushlight.support.formats import Format, format_of
+from rushlight.support.platform import system
 from rushlight.support.scratch import scratch_folder, sweep
 
 _DESCRIPTORS = re.compile(r"/dev/fd|/proc/\d+(/task/\d+)?/fd")
@@ -132,7 +133,7 @@ def replacing(path: Path, durable: bool = False) -> Iterator[Path]:
                 _sync(scratch, os.O_RDWR)
             if stat.S_IMODE(scratch.stat().st_mode) != mode:  # safetensors makes its files 0600.
                 scratch.chmod(mode)
-            os.replace(scratch, real)
+            system.replace(scratch, real)
         if durable:
             with oserrors.suppressed():  # Not every system can open or sync a folder.
                 _sync(real.parent, os.O_RDONLY)

@@ -32,7 +32,7 @@ _STARTS = {
     rb"\Z": Format.EMPTY,
     re.escape(EXECUTABLE_MAGIC): Format.EXECUTABLE,
     rb"\x93NUMPY": Format.NUMPY,
-    rb"\x7fELF": Format.NATIVE,
+    rb"\x7fELF|\xcf\xfa\xed\xfe|\x64\x86.\0|MZ\x90\0": Format.NATIVE,  # ELF, Mach-O, COFF and PE.
     rb"version https://git-lfs": Format.LFS_POINTER,
     rb".{4}\0{4}\{": Format.SAFETENSORS,  # The header's length, and its JSON.
     rb"\x80\x02\x8a\x0a": Format.CHECKPOINT,  # From before torch.save wrote zip archives.

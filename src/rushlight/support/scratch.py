@@ -11,18 +11,11 @@ import secrets
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
 
 from rushlight.support import oserrors
+from rushlight.support.platform import system
 
 _LOCK_NAME = re.compile(r"\.rushlight-[0-9a-f]{16}\.lock")
-
-
-def _lock(file: BinaryIO, wait: bool) -> None:
-    """Locks a file until it is closed, or raises `OSError`. Only this is specific to POSIX."""
-    import fcntl
-
-    fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
 
 
 def _folder_of(lock: Path) -> Path:
@@ -46,9 +39,9 @@ def scratch_folder(parent: Path) -> Iterator[Path]:
     while True:
         lock = parent / f".rushlight-{secrets.token_hex(8)}.lock"
         try:
-            with lock.open("xb") as file:
+            with open(lock, "xb", opener=system.opener) as file:
                 with oserrors.suppressed():  # Where nobody can lock, nobody sweeps.
-                    _lock(file, wait=True)
+                    system.lock(file, wait=True)
                 if lock.exists():  # Otherwise a sweep took it before it was locked.
                     _folder_of(lock).mkdir(0o700)
                     yield _folder_of(lock)
@@ -61,6 +54,6 @@ def sweep(parent: Path) -> None:
     """Removes the scratch folders in `parent` whose writers have died."""
     with oserrors.suppressed():
         for name in filter(_LOCK_NAME.fullmatch, os.listdir(parent)):
-            with oserrors.suppressed(), (parent / name).open("r+b") as file:
-                _lock(file, wait=False)
+            with oserrors.suppressed(), open(parent / name, "r+b", opener=system.opener) as file:
+                system.lock(file, wait=False)
                 _remove(parent / name)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from rushlight.runtime.gpu.devices import InterpretedGpu
-from rushlight.runtime.native import Linked
+from rushlight.support.platform.linking import Linked
 from rushlight.targets.cpu.codegen.assemble import assemble
 from rushlight.targets.cpu.codegen.llvm import F32, I64, PTR, VOID, Module
 from rushlight.targets.cpu.machine import host
@@ -19,8 +19,8 @@ _CHAINS, _STREAMS, _TRIALS = 12, 8, 5
 
 def _best_seconds(module: Module, addresses: list[int], count: int) -> float:
     """The best time of `probe(address, count)`, run at once on one thread for each address."""
-    linked = Linked(assemble(module, host()), "probe")
-    probe = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(linked.address)
+    linked = Linked(assemble(module, host()), ["probe"])
+    probe = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(*linked.addresses)
     times = []
     with ThreadPoolExecutor(len(addresses)) as pool:
         for _ in range(_TRIALS):

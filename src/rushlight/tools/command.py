@@ -22,6 +22,7 @@ import rushlight
 from rushlight.errors import InputError, InternalError, RushlightError, UnsupportedError
 from rushlight.support import formats, oserrors
 from rushlight.support.files import check_output, is_stream, replacing
+from rushlight.support.platform import system
 from rushlight.support.signals import let_through
 
 Report = tuple[dict[str, Any], str]
@@ -117,6 +118,7 @@ class _Output(click.Path):
 @click.version_option(package_name="rushlight")
 def main() -> None:
     """Compile, run and inspect PyTorch models."""
+    system.use_utf8()
 
 
 def _command(function: Callable[..., Report]) -> click.Command:
@@ -242,7 +244,7 @@ def _export(
         if is_graph or inline_weights:
             text = f"{program}\n" if is_graph else program.to_mlir(dialect)
             with replacing(output) as scratch:
-                scratch.write_text(text, encoding="utf-8")
+                scratch.write_bytes(text.encode())
             formats.warn_if_misnamed(output, *content, stacklevel=1)
         else:
             program.save_mlir(output, dialect)
@@ -257,12 +259,14 @@ def _export(
 @_quantising
 def _compile(model: Path, output: Path, cpu: str | None, quantisation: _Quantisation) -> Report:
     """Compile a .pt2 file into one that runs without PyTorch, or into a .o and a .h file for C."""
-    is_object = output.suffix.lower() == ".o"
+    is_object = output.suffix.lower() in (".o", ".obj")
     check_output(output, [model, *quantisation.calibration])
     if formats.promises_linked_code(output):
         raise InputError(formats.misnaming(output, "a saved executable", ".rush"))
     if cpu and not is_object:
-        raise click.UsageError("--cpu is for an output that ends in .o; any other suits every cpu")
+        raise click.UsageError(
+            "--cpu is for an output that ends in .o or .obj; any other suits every cpu"
+        )
     paths: Sequence[Path] = [output]
     if is_object:
         from rushlight.program import object_file

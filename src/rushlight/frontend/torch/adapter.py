@@ -21,6 +21,7 @@ from rushlight.runtime.calling import T
 from rushlight.runtime.devices import HOST, Device
 from rushlight.runtime.gpu.devices import InterpretedGpu
 from rushlight.runtime.signature import Geometry
+from rushlight.support.platform import system
 
 
 def dtype_of(x: Geometry) -> torch.dtype:
@@ -138,5 +139,5 @@ class GpuAdapter(TorchAdapter):
 
 def _on_huge_pages(make: Callable[[], torch.Tensor]) -> torch.Tensor:
     tensor = make()
-    arena.ask_for_huge_pages(tensor.data_ptr(), tensor.untyped_storage().nbytes())
+    system.ask_for_huge_pages(tensor.data_ptr(), tensor.untyped_storage().nbytes())
     return tensor

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from rushlight.ir import Array, DType, Size, Symbol, TensorType
+from rushlight.targets.cpu.machine import Machine
 
 _FLOATS = {DType.f32: "float", DType.f64: "double", DType.f16: "uint16_t", DType.bf16: "uint16_t"}
 _FLOATS |= {dtype: "uint8_t" for dtype in DType if dtype.is_float8}
@@ -92,12 +93,13 @@ def is_generated(text: bytes) -> bool:
     return re.fullmatch(start + rb".*" + end, text, re.DOTALL) is not None
 
 
-def header(api: Api, cpu: str, state_bytes: int) -> str:
+def header(api: Api, machine: Machine, state_bytes: int) -> str:
+    cpu = f"{machine.cpu} ({machine.triple})"
     prefix, macro = api.prefix, api.prefix.upper()
     sizes = [f"const {prefix}_sizes *sizes"] * bool(api.sizes)
     inputs, outputs = _parameter_names("in", api.inputs), _parameter_names("out", api.outputs)
     lines = [
-        _comment(f"{api.name}, compiled by Rushlight for {cpu}. Link with -lm -lpthread."),
+        _comment(f"{api.name}, compiled by Rushlight for {cpu}. {machine.abi.link_advice}"),
         f"#ifndef RUSHLIGHT_{macro}_H\n#define RUSHLIGHT_{macro}_H\n",
         "#include <stdbool.h>\n#include <stdint.h>\n",
         '#ifdef __cplusplus\nextern "C" {\n#endif\n',

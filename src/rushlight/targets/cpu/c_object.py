@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from rushlight.loops.program import LoopProgram
 from rushlight.runtime.native import ENTRY, ControlWord
 from rushlight.runtime.object_code import Interface
 from rushlight.targets.cpu.c_header import Api, header
+from rushlight.targets.cpu.c_services import SERVICES, write_services
 from rushlight.targets.cpu.codegen.assemble import assemble
 from rushlight.targets.cpu.codegen.llvm import (
     I1,
@@ -48,7 +50,9 @@ def standalone(
     LLVM is slow to read large constants, so it is given zeros, which are filled in afterwards.
     It must be told so, or it would fold the loads of them.
     """
-    module, interface = generate(program, machine, public=False)
+    machine = replace(machine, triple=machine.triple.removesuffix(machine.abi.in_memory))
+    module, interface = generate(program, machine, for_object_file=True)
+    write_services(module, machine.abi)
     arrays = [*api.state, *weights, *interface.constants]
     starts = [0, *itertools.accumulate(x.nbytes + -x.nbytes % _ALIGNMENT for x in arrays)]
     if starts[-1] > _MOST_DATA_BYTES:
@@ -66,7 +70,7 @@ def standalone(
         memory = np.frombuffer(code, np.uint8)[code.index(_MARK) + len(_MARK) :]
         for start, array in zip(starts, arrays, strict=False):
             memory[start : start + array.nbytes] = np.frombuffer(array.tobytes(), np.uint8)
-    return code, header(api, f"{machine.cpu} ({machine.triple})", starts[len(api.state)])
+    return code, header(api, machine, starts[len(api.state)])
 
 
 def _string(data: bytes) -> str:
@@ -119,6 +123,7 @@ class _Functions:
         frame = b.allocate(I64, self._control + ControlWord.WORDS)
         for k in range(ControlWord.WORDS):
             b.store(b.constant(I64, 0), word(frame, self._control + k))
+        b.store(b.symbol(SERVICES), word(frame, self._control + ControlWord.SERVICES))
         for k, content in enumerate(words):
             b.store(content, word(frame, k))
         return frame

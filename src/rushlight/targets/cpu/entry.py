@@ -16,6 +16,7 @@ from rushlight.loops.nests import HostStep, Jump
 from rushlight.loops.program import LoopProgram
 from rushlight.runtime.native import ENTRY, PAUSED, ControlWord
 from rushlight.runtime.object_code import HostCall, HostOperand, Interface
+from rushlight.runtime.threads import Service
 from rushlight.targets.cpu import thread_pool
 from rushlight.targets.cpu.codegen.evaluator import CACHE_LINE
 from rushlight.targets.cpu.codegen.indices import THREADS, Indices
@@ -30,9 +31,11 @@ _HOPELESS = 1 << 62
 
 
 def generate(
-    program: LoopProgram, machine: Machine, public: bool = True
+    program: LoopProgram, machine: Machine, for_object_file: bool = False
 ) -> tuple[Module, Interface]:
-    module, symbols = Module(machine.converts_float16), (*program.symbols, THREADS)
+    """For this process; or for an object file, whose own functions call the entry point."""
+    attributes = machine.abi.object_attributes if for_object_file else ""
+    module, symbols = Module(machine.converts_float16, attributes), (*program.symbols, THREADS)
     given = [*program.arguments, *program.constants]
     slots = {buffer: len(symbols) + k for k, buffer in enumerate(given)}
     first_block = len(symbols) + len(given)
@@ -70,7 +73,7 @@ def generate(
     module.table("steps", table)
     module.table("slots", addresses)
     thread_pool.write_functions(module, machine, len(program.steps))
-    entry = module.function(ENTRY, I64, PTR, public=public)
+    entry = module.function(ENTRY, I64, PTR, public=not for_object_file)
     _write_entry(entry, program, functions, first_block)
     constants = tuple(program.constants.values())
     counts = len(program.arguments), len(program.memory.blocks), len(program.steps)
@@ -98,7 +101,6 @@ def _write_entry(
     (frame,) = b.parameters
     control = word(frame, first_block + len(program.memory.blocks))
     arena = b.load(PTR, word(control, ControlWord.ARENA))
-    parallel = b.load(PTR, word(control, ControlWord.PARALLEL))
     capacity = b.load(I64, word(control, ControlWord.CAPACITY))
     indices = frame_reader(frame, (*program.symbols, THREADS))
     value, shares = indices.value, (x.scratch_bytes for x in functions)
@@ -107,14 +109,15 @@ def _write_entry(
             with b.when(indices.roughly(size) > MOST_BYTES):
                 b.leave(-_HOPELESS)
 
-    parallel = b.select(parallel.cast("ptrtoint", I64).equals(0), b.symbol("spawn"), parallel)
     zero = b.constant(I64, 0)
     used = _lay_out(indices, program.memory.blocks, arena, word(frame, first_block))
     scratch_bytes, plans = zero, b.allocate(I64, KernelPlan.WORDS * len(functions))
     for k, function in enumerate(functions):
         scratch_bytes = b.intrinsic("smax", scratch_bytes, value(function.scratch_bytes))
         tasks = function.tasks
-        plan = b.symbol(function.name), *map(value, (tasks.count, tasks.threads, tasks.chunk))
+        count = value(tasks.count)
+        sharers = b.intrinsic("smin", value(tasks.threads), count)
+        plan = b.symbol(function.name), count, sharers, value(tasks.chunk)
         for field, content in enumerate(plan):
             b.store(content, word(plans, k * KernelPlan.WORDS + field))
     each = scratch_bytes + thread_pool.TICKET_BYTES
@@ -129,11 +132,10 @@ def _write_entry(
         Job.MEMORY: b.offset(arena, I8, used),
         Job.MEMORY_BYTES: each,
         Job.THREADS: value(THREADS),
-        Job.CALLER: thread_pool.this_thread(b),
         Job.DEADLINE: zero,
         Job.PAUSED: zero,
         Job.ROUND: zero,
-        Job.CLOCK: b.load(I64, word(control, ControlWord.CLOCK)),
+        Job.SERVICES: b.load(PTR, word(control, ControlWord.SERVICES)),
         Job.TIMES: b.load(PTR, word(control, ControlWord.TIMES)),
         Job.STEP: b.load(I64, word(control, ControlWord.STEP)),
         Job.FINISHED: b.load(I64, word(control, ControlWord.TASKS_DONE)),
@@ -151,7 +153,9 @@ def _write_entry(
             b.store(b.load(I64, word(job, Job.FINISHED)), word(control, ControlWord.TASKS_DONE))
             b.leave(b.select(thread_pool.is_paused(job), PAUSED, step.number + 1))
         b.store(zero, word(job, Job.ARRIVED))
-        thread_pool.post_tickets(job, 0)
+        b.store(thread_pool.this_thread(job), word(job, Job.CALLER))
+        thread_pool.post_tickets(job, 0, value(THREADS))
+        parallel = thread_pool.service(job, Service.PARALLEL)
         threads = value(THREADS).cast("trunc", I32)
         b.call(parallel, VOID, b.symbol("worker"), job, threads, b.constant(I32, 0))
     b.finish(0)

@@ -1,9 +1,9 @@
 """The thread pool, in LLVM IR: workers share a graph's kernels within one parallel region.
 
 The calling thread is the leader: it walks the steps, and runs the small ones alone. For a large one
-it posts a ticket to every worker. Each worker has a fixed share of the tasks, so that it finds in
-its own cache what it wrote in the step before, and then turns to work stealing. A step ends when
-its tasks have, so a worker that is late or asleep holds nobody up.
+it posts a ticket to as many workers as the work is worth. Each has a fixed share of the tasks, so
+that it finds in its own cache what it wrote in the step before, and then turns to work stealing. A
+step ends when its tasks have, so a worker that is slow, late or asleep holds nobody up.
 
 The leader also watches the clock. To pause, it saves the tickets and dismisses the workers; the
 next region restores them.
@@ -15,6 +15,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
 
+from rushlight.runtime.threads import Service
 from rushlight.targets.cpu.codegen.llvm import (
     I8,
     I32,
@@ -25,6 +26,7 @@ from rushlight.targets.cpu.codegen.llvm import (
     Module,
     Operand,
     Register,
+    Type,
 )
 from rushlight.targets.cpu.machine import Machine
 
@@ -37,10 +39,13 @@ _CLAIM_BITS, _ROUND_BITS = 32, 8
 """From the top, a ticket holds a step's number plus one, a round, which tells the turns of a loop
 apart, and a count of the claims made on that share."""
 _DISMISSED = -1 << 62
-_STEAL_VICTIMS = 3
+VICTIMS_A_CHUNK = 3
+"""How many other shares a worker tries for each chunk of its own. A try is a cache miss, so in a
+short step it tries a few, and in a long one all."""
 _CHUNKS_A_RUN = 4
 """How many chunks a lone thread does between looks at the clock."""
-_SPINS, _YIELDS, _NAP_MICROSECONDS = 400, 4000, 50
+_NAP_MICROSECONDS = 50, 500
+"""A waiting thread's first sleep, and its longest."""
 
 KernelPlan = IntEnum("KernelPlan", "FUNCTION TASKS THREADS CHUNK WORDS", start=0)
 """The words of a kernel's plan, which depends on the sizes."""
@@ -49,7 +54,7 @@ KernelPlan = IntEnum("KernelPlan", "FUNCTION TASKS THREADS CHUNK WORDS", start=0
 class Job(IntEnum):
     """The words that the workers share. The mutable ones have cache lines of their own."""
 
-    FRAME, PLANS, MEMORY, MEMORY_BYTES, THREADS, CALLER, CLOCK, DEADLINE, TIMES = range(9)
+    FRAME, PLANS, MEMORY, MEMORY_BYTES, THREADS, CALLER, SERVICES, DEADLINE, TIMES = range(9)
     STEP, ARRIVED, PAUSED, ROUND = 16, 17, 18, 19
     FINISHED = 32
     """How many of the step's tasks have been done."""
@@ -101,6 +106,11 @@ class StepTableRow:
         at = word(b.load(PTR, word(self.job, Job.PLANS)), self.kind * KernelPlan.WORDS + field)
         return b.load(PTR if field is KernelPlan.FUNCTION else I64, at)
 
+    def division(self) -> tuple[Register, Register, Register]:
+        """How many tasks the kernel has, how many threads share them, and how many make a chunk."""
+        planned = self.planned
+        return planned(KernelPlan.TASKS), planned(KernelPlan.THREADS), planned(KernelPlan.CHUNK)
+
     def run(self, first: Operand, last: Register, worker: Operand) -> None:
         b = self.job.builder
         frame = b.load(PTR, word(self.job, Job.FRAME))
@@ -115,15 +125,20 @@ def _ticket(job: Register, worker: Operand) -> Register:
     return b.offset(b.load(PTR, word(job, Job.MEMORY)), I8, each * worker)
 
 
-def this_thread(b: Builder) -> Register:
-    return b.effect(I64, b.invocation("pthread_self", I64))
+def service(job: Register, which: Service, type: Type = PTR) -> Register:
+    b = job.builder
+    return b.load(type, word(b.load(PTR, word(job, Job.SERVICES)), which))
+
+
+def this_thread(job: Register) -> Register:
+    return job.builder.call(service(job, Service.PTHREAD_SELF), I64)
 
 
 def now(job: Register) -> Register:
     """The time by the job's clock, in nanoseconds."""
     b = job.builder
-    clock, time = b.load(I64, word(job, Job.CLOCK)).cast("trunc", I32), b.allocate(I64, 2)
-    b.effect(I32, b.invocation("clock_gettime", I32, clock, time))
+    clock, time = service(job, Service.CLOCK, I32), b.allocate(I64, 2)
+    b.call(service(job, Service.CLOCK_GETTIME), I32, clock, time)
     return b.load(I64, time) * 1_000_000_000 + b.load(I64, word(time, 1))
 
 
@@ -153,9 +168,9 @@ def _fetch_add(counter: Register, amount: Operand) -> Register:
     return b.effect(I64, f"atomicrmw add {counter}, {b.coerce(amount, I64)} acq_rel")
 
 
-def post_tickets(job: Register, ticket: Operand) -> None:
+def post_tickets(job: Register, ticket: Operand, workers: Register) -> None:
     b = job.builder
-    for worker in b.loop(0, b.load(I64, word(job, Job.THREADS))):
+    for worker in b.loop(0, workers):
         b.do(f"store atomic {b.coerce(ticket, I64)}, {_ticket(job, worker)} release, align 8")
 
 
@@ -175,73 +190,78 @@ def _restore_tickets(job: Register) -> None:
         b.do(f"store atomic {b.load(I64, word(place, 1))}, {place} release, align 8")
 
 
-def _wait(machine: Machine, watched: Register, ready: Callable[[Register], Register]) -> Register:
+def _wait(
+    job: Register, machine: Machine, watched: Register, ready: Callable[[Register], Register]
+) -> Register:
     """Waits with backoff (spin, yield, sleep) until a word is `ready`, and returns its value."""
     b = watched.builder
     seen = b.variable(I64)
+    spins, yields = (service(job, x, I64) for x in (Service.SPINS, Service.YIELDS))
     for turn, stop in b.forever():
         seen.set(value := b.effect(I64, f"load atomic i64, {watched} acquire, align 8"))
         stop(ready(value))
         if machine.triple.startswith("x86"):
             b.do(b.invocation("llvm.x86.sse2.pause", VOID))
-        with b.when(turn > _SPINS):
-            b.effect(I32, b.invocation("sched_yield", I32))
-        with b.when(turn > _YIELDS):
-            b.effect(I32, b.invocation("usleep", I32, b.constant(I32, _NAP_MICROSECONDS)))
+        else:
+            b.do(b.invocation("llvm.aarch64.isb", VOID, b.constant(I32, 15)))  # `yield` is a no-op.
+        with b.when(turn > spins):
+            b.call(service(job, Service.SCHED_YIELD), I32)
+        with b.when(turn > yields):
+            first, longest = _NAP_MICROSECONDS
+            nap = b.intrinsic("smin", turn - yields + first, longest)
+            b.call(service(job, Service.USLEEP), I32, nap.cast("trunc", I32))
     return seen.get()
 
 
 def write_functions(module: Module, machine: Machine, step_count: int) -> None:
     """Emits `walk(job, workers)`, and `worker(job)`, the function that every worker runs."""
     _write_drain(module)
-    _write_spawn(module)
     _write_walk(module.function("walk", VOID, PTR, I64), machine, step_count)
     b = module.function("worker", VOID, PTR)
     (job,) = b.parameters
     threads = b.load(I64, word(job, Job.THREADS))
-    with b.when(this_thread(b).equals(b.load(I64, word(job, Job.CALLER)))):
+    with b.when(this_thread(job).equals(b.load(I64, word(job, Job.CALLER)))):
         b.call(b.symbol("walk"), VOID, job, threads)
-        post_tickets(job, _DISMISSED)
+        post_tickets(job, _DISMISSED, threads)
         b.leave()
     worker, latest = _fetch_add(word(job, Job.ARRIVED), 1) + 1, b.variable(I64, 0)
+    own = _ticket(job, worker)
     for _, stop in b.forever():
         seen = latest.get()
-        ticket = _wait(machine, _ticket(job, worker), lambda x: (x >> _CLAIM_BITS).differs(seen))  # noqa: B023
+        ticket = _wait(job, machine, own, lambda x: (x >> _CLAIM_BITS).differs(seen))  # noqa: B023
         stop(ticket < 0)
         latest.set(ticket >> _CLAIM_BITS)
-        for k in b.loop(0, b.intrinsic("smin", threads, 1 + _STEAL_VICTIMS)):
-            b.call(b.symbol("drain"), VOID, job, b.binary("urem", worker + k, threads), worker)
+        _take_part(_step_of(job, ticket), worker, latest.get())
     b.finish()
 
 
-def _write_spawn(module: Module) -> None:
-    """`spawn` does as `GOMP_parallel` does, on threads that last for one call. So an object
-    file for C needs no library and no state. The others cover for one that fails."""
-    b = module.function("spawn", VOID, PTR, PTR, I32, I32)
-    function, job, threads, flags = b.parameters
-    with b.when(threads <= 1):
-        b.call(function, VOID, job)
-        b.leave()
-    handle, null = b.allocate(I64), b.constant(I64, 0)
-    failed = b.effect(I32, b.invocation("pthread_create", I32, handle, null, function, job))
-    b.call(b.symbol("spawn"), VOID, function, job, threads - 1, flags)
-    with b.when(failed.equals(0)):
-        b.effect(I32, b.invocation("pthread_join", I32, b.load(I64, handle), null))
-    b.finish()
+def _step_of(job: Register, ticket: Register) -> StepTableRow:
+    return StepTableRow(job, (ticket >> _CLAIM_BITS + _ROUND_BITS) - 1)
+
+
+def _take_part(step: StepTableRow, worker: Register, posted: Register) -> None:
+    """A worker drains its share and then its neighbours', until it has a newer ticket."""
+    job, b = step.job, step.job.builder
+    tasks, threads, chunk = step.division()
+    chunks = b.binary("udiv", tasks, threads * chunk) + 1
+    for k, stop in b.forever():
+        b.call(b.symbol("drain"), VOID, job, b.binary("urem", worker + k, threads), worker)
+        stop(k >= b.intrinsic("smin", threads - 1, chunks * VICTIMS_A_CHUNK))
+        latest = b.effect(I64, f"load atomic i64, {_ticket(job, worker)} monotonic, align 8")
+        stop((latest >> _CLAIM_BITS).differs(posted))
 
 
 def _write_drain(module: Module) -> None:
     """`drain(job, owner, worker)` claims tasks from the owner's share until none is left."""
     b = module.function("drain", VOID, PTR, I64, I64)
     job, owner, worker = b.parameters
-    threads = b.load(I64, word(job, Job.THREADS))
     done = b.variable(I64, 0)
     _clear_scratch_tag(job, worker)
     for _, stop in b.forever():
         ticket = _fetch_add(_ticket(job, owner), 1)
         stop(ticket < 1 << _CLAIM_BITS)
-        step = StepTableRow(job, (ticket >> _CLAIM_BITS + _ROUND_BITS) - 1)
-        tasks, chunk = step.planned(KernelPlan.TASKS), step.planned(KernelPlan.CHUNK)
+        step = _step_of(job, ticket)
+        tasks, threads, chunk = step.division()
         start, end = (b.binary("udiv", tasks * (owner + k) + threads - 1, threads) for k in (0, 1))
         first = start + (ticket & (1 << _CLAIM_BITS) - 1) * chunk
         stop(first >= end)
@@ -275,12 +295,12 @@ def _write_walk(b: Builder, machine: Machine, step_count: int) -> None:
         with b.when(step.kind.equals(JUMP_UNLESS)):
             following.set(b.select(step.flag(), number + 1, step.destination))
         with b.when(step.kind >= 0):
-            shared = (step.planned(KernelPlan.THREADS) > 1) & (step.planned(KernelPlan.TASKS) > 1)
+            shared = step.planned(KernelPlan.THREADS) > 1
             with b.when(~shared):
                 _run_alone(step)
             stop(shared & workers.equals(1))
             with b.when(shared):
-                _run_shared(step, workers, machine)
+                _run_shared(step, machine)
             b.store(b.constant(I64, 0), word(job, Job.FINISHED))
         b.store(following.get(), word(job, Job.STEP))
         _pause_if_overdue(job, following.get() < step_count)
@@ -314,18 +334,18 @@ def _run_alone(step: StepTableRow) -> None:
         _pause_if_overdue(job, step.may_pause & (last < tasks))
 
 
-def _run_shared(step: StepTableRow, workers: Register, machine: Machine) -> None:
-    job, b = step.job, step.job.builder
+def _run_shared(step: StepTableRow, machine: Machine) -> None:
+    job, b, workers = step.job, step.job.builder, step.planned(KernelPlan.THREADS)
     resumed = b.load(I64, finished := word(job, Job.FINISHED)) > 0
     with b.when(resumed):
         _restore_tickets(job)
     with b.when(~resumed):
         round = b.load(I64, word(job, Job.ROUND)) + 1 & (1 << _ROUND_BITS) - 1
         b.store(round, word(job, Job.ROUND))
-        post_tickets(job, (step.number + 1 << _ROUND_BITS | round) << _CLAIM_BITS)
+        post_tickets(job, (step.number + 1 << _ROUND_BITS | round) << _CLAIM_BITS, workers)
     for owner in b.loop(0, workers):
         b.call(b.symbol("drain"), VOID, job, owner, b.constant(I64, 0))
         with b.when(is_paused(job)):
             _save_tickets(job)
             b.leave()
-    _wait(machine, finished, step.planned(KernelPlan.TASKS).equals)
+    _wait(job, machine, finished, step.planned(KernelPlan.TASKS).equals)

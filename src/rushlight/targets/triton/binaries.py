@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from rushlight.errors import UnsupportedError
 from rushlight.ir import DType
-from rushlight.runtime.platform import usable_cpus
+from rushlight.runtime.threads import usable_cpus
 from rushlight.support.collector import uncollected
 
 ALIGNMENT = 16

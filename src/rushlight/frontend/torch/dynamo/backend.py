@@ -34,9 +34,9 @@ from rushlight.ir.graph import sizes_within
 from rushlight.ir.unsupported import Unsupported
 from rushlight.program.options import Options
 from rushlight.runtime.borrowing import has_own_kernels
-from rushlight.runtime.native import NoRoomForCodeError
 from rushlight.support.collector import compiling
 from rushlight.support.dump import Dump, Stage
+from rushlight.support.platform.linking import NoRoomForCodeError
 from rushlight.support.signals import let_through
 from rushlight.targets.protocol import Target
 

@@ -62,7 +62,12 @@ _ELEMENTS = {"Tensor": "vtensor", "Optional[Tensor]": "optional<vtensor>", "numb
 
 @functools.cache
 def dialect_ops() -> frozenset[str]:
-    lines = resources.files(__package__).joinpath("torch_dialect_ops.txt").read_text().splitlines()
+    lines = (
+        resources.files(__package__)
+        .joinpath("torch_dialect_ops.txt")
+        .read_text("ascii")
+        .splitlines()
+    )
     names = (name for line in lines if line[:1] != "#" for name in line.split())
     return frozenset(name.replace("::", ".") if "::" in name else f"aten.{name}" for name in names)
 

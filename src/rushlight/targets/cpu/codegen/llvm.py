@@ -176,7 +176,9 @@ class _Scope:
 
 
 class Module:
-    def __init__(self, converts_float16: bool = True) -> None:
+    def __init__(self, converts_float16: bool = True, attributes: str = "") -> None:
+        self.attributes = attributes
+        """Those of each function, beyond the usual ones."""
         self.converts_float16 = converts_float16
         """Whether the processor can. If not, LLVM would call a C compiler's helpers."""
         self.definitions: dict[str, str] = {}
@@ -214,7 +216,7 @@ class Builder:
     def finish(self, result: Operand | None = None) -> Register:
         self.leave(result)
         body = "\n".join([*self._allocations, *self._scopes[0].lines, "unreachable"])
-        attributes = 'nounwind noinline "min-legal-vector-width"="512"'
+        attributes = f'nounwind noinline "min-legal-vector-width"="512" {self.module.attributes}'
         self.module.definitions[self.name] = f"{self._head} {attributes} {{\n{body}\n}}"
         return self.symbol(self.name)
 

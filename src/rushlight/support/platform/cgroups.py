@@ -1,7 +1,6 @@
-"""What the operating system says of the processors that this process may use."""
+"""The CPU quota of a Linux container or service, from cgroups of either version."""
 
 import contextlib
-import functools
 import math
 import os
 from collections.abc import Iterator
@@ -10,14 +9,6 @@ from pathlib import Path, PurePosixPath
 ROOT = Path("/")
 
 
-def usable_cpus() -> int:
-    """Those of its affinity, or fewer under a cgroup's quota. More threads than that would use up
-    each period's time early, and then all wait for the next."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(allowed or 1, cpu_quota() or allowed or 1)
-
-
-@functools.cache
 def cpu_quota() -> int | None:
     """The tightest quota of the process's cgroup and of those above it, in whole CPUs."""
     return min((math.ceil(quota) for quota in _quotas()), default=None)
