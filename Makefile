@@ -166,12 +166,17 @@ FOREIGN_INSTALL = $(BIN)/uv pip install --quiet --system-certs --python $(BIN)/p
 	$(call APT_INSTALL,wine wine64 gcc-mingw-w64-x86-64-win32 lld)
 	$(call FOREIGN_PYTHON,win-64)
 	$(call FOREIGN_INSTALL,windows,Lib/site-packages)
+	x86_64-w64-mingw32-gcc -shared .ci/bcryptprimitives.c -o $(@D)/bcryptprimitives.dll
 	WINEPREFIX=$(CURDIR)/$(@D)/wine WINEDEBUG=-all WINEDLLOVERRIDES='mscoree=;mshtml=' wine winecfg -v win10
 	touch $@
 
-# PyPI's PyTorch for Arm brings CUDA's libraries, 4 GB.
+# PyPI's PyTorch for Arm brings CUDA's libraries, 4 GB. It crashes on an x86 host's /proc/cpuinfo.
+ARM_CPUINFO := processor\t: %s\nFeatures: fp asimd\nCPU implementer\t: 0x41\nCPU architecture: 8\n$\
+	CPU variant: 0x4\nCPU part\t: 0xd0c\nCPU revision: 1\n\n
 .venv/arm/installed: $(VENV)/installed-dev
 	$(call APT_INSTALL,qemu-user libc6-arm64-cross)
 	$(call FOREIGN_PYTHON,linux-aarch64)
 	$(call FOREIGN_INSTALL,aarch64-manylinux_2_28,lib/python3.11/site-packages)
+	mkdir -p $(@D)/root/proc && ln -s /usr/aarch64-linux-gnu/lib $(@D)/root/lib
+	printf '$(ARM_CPUINFO)' $$(seq 0 $$(($$(nproc --all) - 1))) > $(@D)/root/proc/cpuinfo
 	touch $@

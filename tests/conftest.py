@@ -2,6 +2,7 @@ import gc
 import os
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 os.environ.setdefault("TRITON_INTERPRET", "1")  # Before PyTorch imports Triton.
 
@@ -9,6 +10,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from rushlight.support.platform import cgroups
 from rushlight.targets.cpu import entry
 from rushlight.targets.cpu import machine as machines
 from rushlight.targets.triton import generate as triton
@@ -17,6 +19,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("harness")
 os.environ["RUSHLIGHT_CACHE_DIR"] = os.devnull  # Every test compiles, unless it asks for a cache.
+cgroups.ROOT = Path(__file__)  # No quota, so a test gets the threads that it asks for.
 
 
 @pytest.hookimpl(tryfirst=True)

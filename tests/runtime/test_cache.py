@@ -8,13 +8,15 @@ from harness import Compiled, assert_same
 from torch import nn
 
 import rushlight
-from rushlight.runtime import cache
+from rushlight.runtime import cache, threads
+from rushlight.support.platform import system
 
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
+    threads.services(2)  # On Windows, the runtime has code of its own to keep.
     monkeypatch.setenv("RUSHLIGHT_CACHE_DIR", str(tmp_path))
-    return tmp_path / f"code-{os.getuid()}"
+    return tmp_path / f"code-{system.user()}"
 
 
 def looking_up(x, ids):

@@ -17,7 +17,8 @@ from rushlight import ops
 from rushlight.ir.graph import apply
 from rushlight.ir.primitives import Scan
 from rushlight.ir.sizes import Symbol
-from rushlight.runtime import native, threads
+from rushlight.runtime import threads
+from rushlight.support.platform import linking
 from rushlight.targets.cpu import machine
 from rushlight.targets.cpu.machine import named
 
@@ -41,7 +42,7 @@ def cube():
 
 def test_the_threads_are_pytorchs_own():
     assert torch.backends.openmp.is_available()
-    assert threads.openmp_parallel() != 0
+    assert threads.runtime_file() is not None
 
 
 @pytest.mark.parametrize("thread_count", [1, 2, 3, 7])
@@ -59,7 +60,7 @@ def test_a_forked_child_does_not_wait_for_its_parents_threads(cube):
     assert cube(200)
 
     def child():
-        assert threads.openmp_parallel() == 0 and cube(200)
+        assert threads.runtime_file() is None and cube(200)
 
     process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
     process.start()
@@ -96,7 +97,7 @@ def test_no_memory_for_the_code_is_a_memory_error_and_passes(monkeypatch):
     x, compiled = torch.randn(5), Compiled(lambda x: x.exp() + 1)
     with monkeypatch.context() as patch:
         patch.setattr(llvm.JITLibraryBuilder, "link", refusing)
-        patch.setattr(native, "_LINKERS_OWN_BYTES", 1 << 60)
+        patch.setattr(linking, "_LINKERS_OWN_BYTES", 1 << 60)
         for call in (lambda: compiled(x), rushlight.export(torch.exp, (x,)).compile):
             with pytest.raises(MemoryError):
                 call()

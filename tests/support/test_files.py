@@ -21,6 +21,7 @@ from rushlight.runtime import cache
 from rushlight.support import scratch
 from rushlight.support.files import replacing
 from rushlight.support.formats import format_of
+from rushlight.support.platform import system
 from rushlight.tools.tensors import read_arrays
 
 WRITER = """
@@ -82,14 +83,14 @@ def test_threads_that_save_in_one_folder_all_succeed(tmp_path):
 
 
 def test_a_writer_that_is_swept_before_it_locks_starts_again(tmp_path, monkeypatch):
-    lock, names = scratch._lock, []
+    lock, names = system.lock, []
 
     def late(file, wait):
         if wait and names.append(file.name) is None and len(names) == 1:
             scratch.sweep(tmp_path)
         lock(file, wait)
 
-    monkeypatch.setattr(scratch, "_lock", late)
+    monkeypatch.setattr(system, "lock", late)
     with replacing(tmp_path / "a") as new:
         scratch.sweep(tmp_path)
         new.write_text("new")
@@ -100,7 +101,7 @@ def test_without_locks_saves_work_and_sweep_nothing(tmp_path, monkeypatch):
     def refuse(file, wait):
         raise OSError(errno.ENOLCK, "No locks available")
 
-    monkeypatch.setattr(scratch, "_lock", refuse)
+    monkeypatch.setattr(system, "lock", refuse)
     with replacing(tmp_path / "a") as new:
         write(tmp_path / "b", "b")
         new.write_text("a")
@@ -145,7 +146,7 @@ def raising(error):
         (os, "listdir", lambda x: write(x / "a", "a")),
         (os, "lstat", lambda x: write(x / "a", "a")),
         (os, "replace", lambda x: write(x / "a", "a")),
-        (scratch, "_lock", lambda x: write(x / "a", "a")),
+        (system, "lock", lambda x: write(x / "a", "a")),
         (Path, "unlink", lambda x: write(x / "a", "a")),
         (Path, "open", lambda x: format_of(SAVED)),
         (zipfile, "_EndRecData", lambda x: format_of(x / "x.npz")),

@@ -17,7 +17,7 @@ from importlib import resources
 import llvmlite.binding as llvm
 
 from rushlight.runtime import cache
-from rushlight.support.platform import linking, system
+from rushlight.support.platform import abi, linking, system
 from rushlight.support.platform.interface import address_of
 
 
@@ -80,6 +80,7 @@ def now() -> int:
 
 def _linked(text: str, names: Sequence[str], find: Callable[[str], int]) -> list[int]:
     """The addresses of functions in some LLVM IR. `find` gives those of the ones it declares."""
+    text += abi.for_the_linker(linking.TRIPLE)
     key = cache.key_of(text.encode(), linking.TRIPLE.encode())
     if (code := cache.read(key)) is None:  # LLVM's code generator would take 20 MB of memory.
         with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
@@ -96,10 +97,10 @@ def _source(name: str) -> str:
 
 @functools.cache
 def _posix_functions() -> dict[str, int]:
-    abi = linking.ABI
-    if not abi.adapters:
+    own = linking.ABI
+    if not own.adapters:
         return {name: system.c_function(name) for name in POSIX_FUNCTIONS}
-    text, names = abi.adapter_text(in_object_file=False), [*map(abi.function, POSIX_FUNCTIONS)]
+    text, names = own.adapter_text(in_object_file=False), [*map(own.function, POSIX_FUNCTIONS)]
     return dict(zip(POSIX_FUNCTIONS, _linked(text, names, system.c_function), strict=True))
 
 

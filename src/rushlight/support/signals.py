@@ -10,7 +10,8 @@ import traceback
 from collections.abc import Iterator
 from typing import Any
 
-_SIGNALS = tuple(map(int, signal.Signals))
+_SIGNALS = tuple(int(x) for x in signal.Signals if x in signal.valid_signals())
+"""`Signals` also lists Windows' console events, which can have no handler."""
 
 
 @contextlib.contextmanager

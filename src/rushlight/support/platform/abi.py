@@ -61,3 +61,10 @@ ABIS = {x.name: x for x in (LINUX, MACOS, WINDOWS)}
 
 def of(triple: str) -> Abi:
     return WINDOWS if "-windows" in triple else MACOS if "-apple" in triple else LINUX
+
+
+def for_the_linker(triple: str) -> str:
+    """IR to add to each module. MCJIT reserves memory before it knows of the GOT entries that its
+    stubs need, so a section that is counted and never loaded keeps room for them."""
+    is_for_mcjit = triple.endswith(WINDOWS.in_memory)
+    return '\n@room = private global [1024 x i8] zeroinitializer, section ".room"' * is_for_mcjit

@@ -105,5 +105,6 @@ class Linked:
         engine = llvm.create_mcjit_compiler(empty, target_machine(), use_lmm=True)
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()
-        weakref.finalize(self, engine.close).atexit = False
+        # The module holds its LLVM context, which must outlive the engine.
+        weakref.finalize(self, lambda _: engine.close(), empty).atexit = False
         return [engine.get_function_address(name) for name in names]

@@ -4,6 +4,7 @@ import functools
 
 import llvmlite.binding as llvm
 
+from rushlight.support.platform import abi
 from rushlight.targets.cpu.codegen.llvm import Module
 from rushlight.targets.cpu.machine import Machine
 
@@ -30,8 +31,8 @@ def _passes() -> llvm.ModulePassManager:
 
 
 def assemble(module: Module, machine: Machine) -> bytes:
-    target = _target_machine(machine)
-    with llvm.create_context() as context, llvm.parse_assembly(str(module), context) as parsed:
+    target, text = _target_machine(machine), f"{module}{abi.for_the_linker(machine.triple)}"
+    with llvm.create_context() as context, llvm.parse_assembly(text, context) as parsed:
         parsed.triple, parsed.data_layout = machine.triple, str(target.target_data)
         parsed.verify()
         tuning = llvm.create_pipeline_tuning_options()

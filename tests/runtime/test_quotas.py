@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import rushlight
-from rushlight.runtime import platform
+from rushlight.runtime import threads
+from rushlight.support.platform import cgroups
 
 
 def version_1(folder, quota):
@@ -37,10 +38,10 @@ def stand_in(root, listing, files):
 )
 def test_a_quota_limits_the_cpus_of_a_large_host(listing, files, cpus, tmp_path, monkeypatch):
     stand_in(tmp_path, listing, files)
-    monkeypatch.setattr(platform, "ROOT", tmp_path)
-    monkeypatch.setattr(platform, "cpu_quota", platform.cpu_quota.__wrapped__)
+    monkeypatch.setattr(cgroups, "ROOT", tmp_path)
+    monkeypatch.setattr(threads, "_quota", threads._quota.__wrapped__)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(128), raising=False)
-    assert platform.usable_cpus() == cpus
+    assert threads.usable_cpus() == cpus
 
 
 @pytest.mark.parametrize(("quota", "started"), [(1, 0), (3, 2)])
@@ -48,8 +49,9 @@ def test_a_loaded_file_keeps_to_the_quota(quota, started, tmp_path):
     rushlight.export(torch.sin, (torch.ones(1 << 20),)).compile().save(tmp_path / "sin.rush")
     stand_in(tmp_path, "0::/", {"cpu.max": f"{quota}00000 100000"})
     script = """if True:
-        import os, pathlib, numpy, rushlight.runtime.platform
-        rushlight.runtime.platform.ROOT, os.sched_getaffinity = pathlib.Path(), lambda _: range(128)
+        import os, pathlib, numpy, rushlight
+        from rushlight.support.platform import cgroups
+        cgroups.ROOT, os.sched_getaffinity = pathlib.Path(), lambda _: range(128)
         before = len(os.listdir("/proc/self/task"))
         rushlight.load("sin.rush")(numpy.ones(1 << 20, "f"))
         print(len(os.listdir("/proc/self/task")) - before)
