@@ -1,5 +1,6 @@
 """CPU quotas, from stand-ins for the files of cgroups of both versions."""
 
+import ctypes
 import os
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import torch
 
 import rushlight
 from rushlight.runtime import threads
+from rushlight.runtime.threads import Service
 from rushlight.support.platform import cgroups
 
 
@@ -59,3 +61,29 @@ def test_a_loaded_file_keeps_to_the_quota(quota, started, tmp_path):
     environment = {name: x for name, x in os.environ.items() if name != "OMP_NUM_THREADS"}
     printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment)
     assert int(printed) == started
+
+
+def table_for(wanted):
+    count, address = threads.services.__wrapped__(wanted)
+    return count, [*(ctypes.c_int64 * len(Service)).from_address(address)]
+
+
+def test_pytorchs_count_is_cut_to_the_quota_unless_the_environment_sets_it(monkeypatch):
+    for name in ("OMP_NUM_THREADS", "OMP_WAIT_POLICY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(threads, "_quota", lambda: 2)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(128))
+    (_, within), (count, cut) = table_for(2), table_for(64)
+    assert count == 2 and cut[Service.PARALLEL] not in (0, within[Service.PARALLEL])
+    assert within[Service.SPINS] == cut[Service.SPINS] > 0
+    monkeypatch.setenv("OMP_NUM_THREADS", "64")
+    count, asked = table_for(64)
+    assert (count, asked[Service.PARALLEL]) == (64, within[Service.PARALLEL])
+    assert asked[Service.SPINS] == 0 and asked[Service.YIELDS] < within[Service.YIELDS]
+
+
+def test_more_threads_than_the_affinity_allows_do_not_spin(monkeypatch):
+    monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {3, 9, 27})
+    assert threads.usable_cpus() == 3
+    assert [table_for(n)[1][Service.SPINS] > 0 for n in (3, 4)] == [True, False]

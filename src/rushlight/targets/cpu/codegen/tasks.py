@@ -11,9 +11,10 @@ from rushlight.loops.expressions import Apply, Expression, Search, walk
 from rushlight.targets.cpu.codegen.indices import THREADS, Indices
 from rushlight.targets.cpu.codegen.llvm import I64, Register
 
-_WORTH_SHARING = 1 << 16
-"""Less work, in operations on single elements, takes less time than handing it to other threads."""
+_WORTH_A_THREAD = 1 << 15
+"""Less work, in operations on single elements, takes less time than handing it to a thread."""
 _CHUNK_WORK = 1 << 17
+_TASKS_A_THREAD = 4
 _SEARCH_WORK, COSTLY_WORK = 50, 12
 
 
@@ -29,8 +30,14 @@ def work_of(roots: Iterable[Expression]) -> int:
 
 
 def threads_for(work: Size) -> Size:
-    """How many threads share this much work: one, or all."""
-    return 1 + (THREADS - 1) * sizes.clamp(work // _WORTH_SHARING, 0, 1)
+    """How many threads share this much work."""
+    return sizes.minimum(sizes.maximum(work // _WORTH_A_THREAD, 1), THREADS)
+
+
+def tasks_to_balance(threads: Size) -> Size:
+    """Enough tasks for stealing to even out cores of unequal speed. Two threads need few: they
+    lose less by an odd task than by small ones."""
+    return _TASKS_A_THREAD * (threads - 2)
 
 
 class Tasks:

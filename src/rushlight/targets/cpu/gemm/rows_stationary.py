@@ -17,7 +17,7 @@ from rushlight.loops.nests import Axes, Kernel, Tiling, count, extents
 from rushlight.targets.cpu.codegen.epilogue import run_epilogue
 from rushlight.targets.cpu.codegen.evaluator import CACHE_LINE, Evaluator, Point
 from rushlight.targets.cpu.codegen.sweep import Span, steps, sweep
-from rushlight.targets.cpu.codegen.tasks import Tasks
+from rushlight.targets.cpu.codegen.tasks import Tasks, tasks_to_balance, threads_for
 from rushlight.targets.cpu.gemm.lowering import RowsStationary
 from rushlight.targets.cpu.gemm.packing import padded_stride, place_within
 from rushlight.targets.cpu.gemm.panels import PanelReader, reader_for
@@ -25,6 +25,19 @@ from rushlight.targets.cpu.gemm.tiles import Matrix
 
 _READING = 8
 """Reading an element of the right operand takes as long as this many rows' multiply-adds."""
+_EFFICIENT_ROWS = 4 * _READING
+
+
+def _row_blocks(reader: PanelReader, rows: Span, panels: Size, threads: Size) -> Size:
+    """Blocks are as tall as L2 allows, since each reads every panel again. With few panels they
+    shrink: as far as one tile to give each thread a task, and less far to balance the threads."""
+    fitting, tiles = rows.blocks(reader.block_rows), rows.blocks(reader.height)
+    if sizes.known_le(tiles, 1):
+        return fitting
+    efficient = rows.count // max(_EFFICIENT_ROWS, reader.height)
+    one_each = sizes.minimum(threads // panels, tiles)
+    balanced = sizes.minimum(sizes.ceil_divide(tasks_to_balance(threads), panels), efficient)
+    return sizes.maximum(fitting, sizes.maximum(one_each, balanced))
 
 
 def panel_tasks(
@@ -32,8 +45,9 @@ def panel_tasks(
 ) -> Iterator[tuple[Point, Span, Span, Size]]:
     """A task is one block of rows and one panel. Each is yielded with its block's number."""
     indices, rows, columns = reader.evaluate.indices, Span.whole(row), Span.whole(reader.column)
-    blocks, panels = rows.blocks(reader.block_rows), columns.blocks(reader.panel)
+    panels = columns.blocks(reader.panel)
     work = count(batch) * (row.extent + _READING) * columns.count * (reader.depth + 2) // 2
+    blocks = _row_blocks(reader, rows, sizes.maximum(count(batch) * panels, 1), threads_for(work))
     for *image, block, panel in tasks.over((*extents(batch), blocks, panels), work):
         yield (
             Point(dict(zip(batch, image, strict=True))),

@@ -25,7 +25,7 @@ from rushlight.targets.cpu.codegen.sweep import TILE_HEIGHT, Span, sweep
 from rushlight.targets.cpu.codegen.tasks import COSTLY_WORK, Tasks, work_of
 from rushlight.targets.cpu.kernels.accumulators import Accumulator
 
-_TASK_WORK = 1 << 15
+_TASK_WORK, _FEW_BANDS = 1 << 15, 64
 _SMALL_BODY, _UNROLLED_COLUMNS, _LONG_AXIS = 16, 7, 8
 
 
@@ -69,17 +69,27 @@ def fused_kernel(evaluate: Evaluator, kernel: Kernel, tasks: Tasks) -> None:
     # A task is one step of the outer rows, one block of the next, and all of the rest.
     cuts = (k for k, x in enumerate(rows) if work_within(k) <= _TASK_WORK or x is tiling.across)
     cut = next(cuts, len(rows) - 1)
-    spans, size = [Span.whole(axis) for axis in rows[max(cut, 0) :]], 1
+    outer, spans = rows[: max(cut, 0)], [Span.whole(axis) for axis in rows[max(cut, 0) :]]
+    blocked: list[int] = []
     if rows:
         unit = max(width, TILE_HEIGHT) if rows[cut] in (tiling.vector, tiling.across) else 1
-        size = -(-max(_TASK_WORK // work_within(cut), 1) // unit) * unit
-    outer = rows[: max(cut, 0)]
+        blocked.append(-(-max(_TASK_WORK // work_within(cut), 1) // unit) * unit)
+        bands = sizes.hint(count(outer) * spans[0].blocks(blocked[0]))
+        if (
+            len(spans) == 2
+            and bands < _FEW_BANDS
+            and blocked[0] * work_within(cut) > 4 * _TASK_WORK
+        ):
+            # A few long bands of tiles would leave most threads idle, so each is cut too.
+            length = 2 * _TASK_WORK // (blocked[0] * work_within(cut + 1))
+            blocked.append(-(-max(length, 1) // width) * width)
     body = _Body(evaluate, kernel, width)
-    grid = (*extents(outer), spans[0].blocks(size) if spans else 1)
-    for *at, block in tasks.over(grid, work=count(rows) * per_row):
-        point = Point(dict(zip(outer, at, strict=True)))
-        first = [span.block(evaluate.indices, block, size) for span in spans[:1]]
-        body.emit(point, first + spans[1:])
+    pairs = [*zip(spans, blocked, strict=False)]
+    grid = (*extents(outer), *(span.blocks(size) for span, size in pairs))
+    for at in tasks.over(grid, work=count(rows) * per_row):
+        point, numbers = Point(dict(zip(outer, at, strict=False))), at[len(outer) :]
+        blocks = (x.block(evaluate.indices, k, n) for (x, n), k in zip(pairs, numbers, strict=True))
+        body.emit(point, [*blocks, *spans[len(pairs) :]])
 
 
 class _Body:
