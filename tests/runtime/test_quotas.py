@@ -11,6 +11,7 @@ import torch
 import rushlight
 from rushlight.runtime import threads
 from rushlight.runtime.threads import Service
+from rushlight.support import platform
 from rushlight.support.platform import cgroups
 
 
@@ -41,9 +42,9 @@ def stand_in(root, listing, files):
 def test_a_quota_limits_the_cpus_of_a_large_host(listing, files, cpus, tmp_path, monkeypatch):
     stand_in(tmp_path, listing, files)
     monkeypatch.setattr(cgroups, "ROOT", tmp_path)
-    monkeypatch.setattr(threads, "_quota", threads._quota.__wrapped__)
+    monkeypatch.setattr(platform, "cpu_quota", platform.cpu_quota.__wrapped__)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(128), raising=False)
-    assert threads.usable_cpus() == cpus
+    assert platform.usable_cpus() == cpus
 
 
 @pytest.mark.parametrize(("quota", "started"), [(1, 0), (3, 2)])
@@ -71,7 +72,7 @@ def table_for(wanted):
 def test_pytorchs_count_is_cut_to_the_quota_unless_the_environment_sets_it(monkeypatch):
     for name in ("OMP_NUM_THREADS", "OMP_WAIT_POLICY"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr(threads, "_quota", lambda: 2)
+    monkeypatch.setattr(threads, "cpu_quota", lambda: 2)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(128))
     (_, within), (count, cut) = table_for(2), table_for(64)
     assert count == 2 and cut[Service.PARALLEL] not in (0, within[Service.PARALLEL])
@@ -85,5 +86,5 @@ def test_pytorchs_count_is_cut_to_the_quota_unless_the_environment_sets_it(monke
 def test_more_threads_than_the_affinity_allows_do_not_spin(monkeypatch):
     monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {3, 9, 27})
-    assert threads.usable_cpus() == 3
+    assert platform.usable_cpus() == 3
     assert [table_for(n)[1][Service.SPINS] > 0 for n in (3, 4)] == [True, False]

@@ -18,7 +18,7 @@ from rushlight.runtime.borrowing import DTYPE_NAMES, from_dlpack, is_pytorchs, m
 from rushlight.runtime.calling import T
 from rushlight.runtime.devices import ALIGNMENT, HOST, Device
 from rushlight.runtime.signature import NO_BITS, Geometry, MathBits
-from rushlight.runtime.threads import usable_cpus
+from rushlight.support.platform import usable_cpus
 
 
 def check_dtype(name: str, x: Array) -> None:

@@ -17,7 +17,7 @@ from importlib import resources
 import llvmlite.binding as llvm
 
 from rushlight.runtime import cache
-from rushlight.support.platform import abi, linking, system
+from rushlight.support.platform import abi, cpu_quota, linking, system
 from rushlight.support.platform.interface import address_of
 
 
@@ -43,17 +43,6 @@ _never_unloaded: list[object] = []
 """Code that threads sleep in, and tables that a running call may hold."""
 
 
-def usable_cpus() -> int:
-    """How many threads to run where nobody has said."""
-    return min(system.fast_cpus(), _quota())
-
-
-@functools.cache
-def _quota() -> int:
-    """More threads than this would use up each period's time early, and then wait for the next."""
-    return system.cpu_quota() or 1 << 16
-
-
 @functools.cache
 def services(wanted: int) -> tuple[int, int]:
     """For a call that wants some threads: how many it gets, and the address of its table.
@@ -61,10 +50,10 @@ def services(wanted: int) -> tuple[int, int]:
     PyTorch's count ignores a container's quota. It is cut to that unless the user has set it in
     the environment. OpenMP would then stop and start threads at each change of count.
     """
-    count = wanted if "OMP_NUM_THREADS" in os.environ else min(wanted, _quota())
+    count = wanted if "OMP_NUM_THREADS" in os.environ else min(wanted, cpu_quota())
     parallel = 0 if count == 1 else (count == wanted and _openmp_parallel()) or _standing_pool()
     is_passive = os.environ.get("OMP_WAIT_POLICY", "").lower() == "passive"
-    is_crowded = count > min(system.allowed_cpus(), _quota())
+    is_crowded = count > min(system.allowed_cpus(), cpu_quota())
     waiting = POLITE if is_passive or is_crowded else PATIENT
     words = parallel, *_posix_functions().values(), linking.ABI.monotonic_clock, *waiting
     _never_unloaded.append(table := (ctypes.c_int64 * len(Service))(*words))

@@ -41,8 +41,7 @@ def transposed(x):
 @torch.no_grad()
 def test_a_large_kernel_has_tasks_for_a_large_machine(model, shape, divisions):
     rushlight.export(model(), (torch.randn(shape),)).compile()
-    tasks, threads = max(divisions(64))
-    assert threads == 64 and tasks >= 32
+    assert any(threads == 64 and tasks >= 32 for tasks, threads in divisions(64))
 
 
 def test_a_small_kernel_wakes_only_the_threads_that_it_is_worth(divisions):

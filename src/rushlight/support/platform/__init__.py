@@ -5,6 +5,7 @@
 - `linking` puts object code into this process.
 """
 
+import functools
 import sys
 
 from rushlight.support.platform.interface import System
@@ -18,3 +19,14 @@ else:
     from rushlight.support.platform.posix import Linux, MacOS
 
     system = MacOS() if sys.platform == "darwin" else Linux()
+
+
+@functools.cache
+def cpu_quota() -> int:
+    """More threads than this would use up each period's time early, and then wait for the next."""
+    return system.cpu_quota() or sys.maxsize
+
+
+def usable_cpus() -> int:
+    """How many threads to run where nobody has said."""
+    return min(system.fast_cpus(), cpu_quota())

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 from rushlight.errors import UnsupportedError
 from rushlight.ir import DType
-from rushlight.runtime.threads import usable_cpus
 from rushlight.support.collector import uncollected
+from rushlight.support.platform import usable_cpus
 
 ALIGNMENT = 16
 """Triton vectorises an access if it knows that the address and the sizes are multiples of this."""
