@@ -8,7 +8,7 @@ from rushlight.support import version  # noqa: F401  It reads the source files.
 from rushlight.support.collector import uncollected
 
 if TYPE_CHECKING:
-    from rushlight.frontend.torch.export.api import export
+    from rushlight.exporting import export
     from rushlight.frontend.torch.export.torch_mlir import export_and_import
     from rushlight.generation.building import generator
     from rushlight.loading import load
@@ -30,7 +30,7 @@ __all__ = [
 
 _HOMES = {
     "explain": "tools.explain.measure",
-    "export": "frontend.torch.export.api",
+    "export": "exporting",
     "export_and_import": "frontend.torch.export.torch_mlir",
     "generator": "generation.building",
     "load": "loading",
@@ -40,7 +40,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("extend", "fx"):
+    if name in ("extend", "fx", "onnx_backend"):
         return importlib.import_module(f"rushlight.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'rushlight' has no attribute {name!r}")

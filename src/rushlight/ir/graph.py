@@ -23,14 +23,14 @@ from rushlight.ir.types import Array, DType, TensorType
 
 @dataclass(frozen=True, slots=True)
 class SourceLocation:
-    """A line of the user's program, and the ATen op there."""
+    """A line of the user's program, and the op there. A node of an ONNX model has line 0."""
 
     file: str
     line: int
     op: str = ""
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}"
+        return f"{self.file}:{self.line}" if self.line else self.file
 
 
 @dataclass(frozen=True)

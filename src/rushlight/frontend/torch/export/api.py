@@ -27,13 +27,6 @@ def export(
     dynamic_shapes: Any = None,
     keep: Iterable[Any] = (),
 ) -> Program:
-    """Take a snapshot of a module, a function, an `ExportedProgram` or a .pt2 file.
-
-    `args`, `kwargs` and `dynamic_shapes` are those of `torch.export.export`. The ops named in
-    `keep`, such as "aten.gelu", stay recognisable in MLIR.
-
-    Loading a .pt2 file unpickles it, which can run any code: use only one that you trust.
-    """
     kept = kept_ops(keep)
     dump = Dump()
     # A dump shows PyTorch's own graph too.

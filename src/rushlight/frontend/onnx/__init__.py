@@ -1,0 +1,1 @@
+"""ONNX as a way in. Nothing here imports PyTorch."""

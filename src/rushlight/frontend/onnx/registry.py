@@ -1,0 +1,156 @@
+"""The rule table, the `rule` decorator that fills it, and what a rule may ask about its node.
+
+A rule's positional parameters are the node's inputs, with None for one that is left out. Its
+keyword-only parameters are the attributes, in snake case, and `node`, which is its `Context`. An
+attribute that has the name of a positional parameter arrives as a constant tensor, so one rule
+serves the opsets from before that attribute became an input.
+"""
+
+from __future__ import annotations
+
+import inspect
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
+
+from rushlight import ops
+from rushlight.frontend.onnx.state import State
+from rushlight.frontend.onnx.tensors import InvalidError, RefusalError
+from rushlight.ir import DType, Size, SourceLocation, TensorType, Value, make_node
+from rushlight.ir.effects import SEED, Check
+from rushlight.ir.sizes import known_le
+from rushlight.ops.random import Draws
+
+F = TypeVar("F", bound=Callable[..., Any])
+MICROSOFT = "com.microsoft"
+
+
+@dataclass(frozen=True)
+class TensorSequence:
+    """ONNX's sequence, of a length that is known at export."""
+
+    items: tuple[Value, ...]
+
+
+Datum: TypeAlias = Value | TensorSequence | None
+"""What a name of the model stands for. None is an optional that is empty."""
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    """An attribute that is a graph. Calling it builds its nodes, which may read the outer scope."""
+
+    proto: Any
+    run: Callable[[Sequence[Datum]], list[Datum]]
+
+
+@dataclass
+class Context:
+    state: State
+    source: SourceLocation
+    opset: int
+    outputs: Sequence[str]
+    """The names of the node's outputs. One that is not wanted is empty."""
+    has_drawn: bool = False
+
+    def sizes(self, x: Value) -> list[Size]:
+        """The elements of an integer tensor. Those that come from data become unbacked sizes."""
+        return self.state.sizes(x)
+
+    def shape(self, x: Value) -> list[Size]:
+        """As `sizes`, for extents, which are checked not to be negative."""
+        return [*map(self.extent, self.sizes(x))]
+
+    def extent(self, size: Size) -> Size:
+        if isinstance(size, int) and size < 0:
+            raise InvalidError(f"{size} is no extent")
+        return size if known_le(0, size) else self.define(ops.as_value(size, DType.i64))
+
+    def define(self, scalar: Value, least: float = 0, most: float = math.inf) -> Size:
+        """An unbacked size, whose value is an i64 of rank 0."""
+        return self.state.define(self.state.knowledge.symbol(least, most), scalar)
+
+    def ints(self, x: Value) -> list[int]:
+        """The elements of a tensor that must be a constant, as axes must."""
+        return [*map(int, self.state.array(x).flat)]
+
+    def tensor_of(self, items: Sequence[Size], shape: Sequence[int] | None = None) -> Value:
+        type = TensorType(DType.i64, (len(items),) if shape is None else tuple(shape))
+        return self.state.tensor_of(items, type)
+
+    def check(self, condition: Value, error: type[Exception], message: str) -> None:
+        """Makes the compiled code raise unless the condition holds everywhere."""
+        if (known := self.state.concrete(condition)) is None or not known.all():
+            self.state.effects.append(
+                make_node(Check(error, f"{message} ({self.source})"), condition)
+            )
+
+    def draws(self, shape: Sequence[Size]) -> Draws:
+        self.has_drawn = True
+        return Draws(lambda: (SEED, next(self.state.streams)), shape)
+
+
+def axis_in(axis: int, rank: int) -> int:
+    """An axis counted from the front."""
+    if not -rank <= axis < rank:
+        raise InvalidError(f"a tensor of rank {rank} has no axis {axis}")
+    return axis % rank
+
+
+class Rule(NamedTuple):
+    function: Callable[..., Any]
+    until: float
+    """The last opset that it serves."""
+    takes_narrow: bool
+    """Whether it takes the types of less than a byte. See `State.narrow`."""
+    parameters: Mapping[str, inspect.Parameter]
+
+    def __call__(
+        self, node: Context, inputs: Sequence[Datum], attributes: Mapping[str, Any]
+    ) -> list[Datum]:
+        given, keywords = (
+            [*inputs],
+            {"node": node} if "node" in self.parameters else dict[str, Any](),
+        )
+        while given and given[-1] is None and len(given) > self._required:
+            given.pop()
+        for name, value in attributes.items():
+            parameter = self.parameters.get(re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower())
+            if parameter is None or name == "node":
+                raise RefusalError(f"the attribute {name!r}")
+            if parameter.kind is not parameter.KEYWORD_ONLY:
+                value = node.state.constant(np.asarray(value, np.int64 if value == [] else None))
+            keywords[parameter.name] = value
+        results = self.function(*given, **keywords)
+        return [*results] if isinstance(results, list | tuple) else [results]
+
+    @property
+    def _required(self) -> int:
+        parameters = self.parameters.values()
+        return sum(x.kind is x.POSITIONAL_OR_KEYWORD and x.default is x.empty for x in parameters)
+
+
+_TABLE: dict[tuple[str, str], list[Rule]] = {}
+
+
+def rule(
+    *names: str, domain: str = "", until: float = math.inf, takes_narrow: bool = False
+) -> Callable[[F], F]:
+    """Registers a function for some ops. It returns a value, or a list with one for each output."""
+
+    def register(function: F) -> F:
+        made = Rule(function, until, takes_narrow, inspect.signature(function).parameters)
+        for name in names:
+            _TABLE.setdefault((domain, name), []).append(made)
+        return function
+
+    return register
+
+
+def rule_for(domain: str, name: str, opset: int) -> Rule | None:
+    fitting = (x for x in _TABLE.get((domain, name), ()) if opset <= x.until)
+    return min(fitting, key=lambda x: x.until, default=None)

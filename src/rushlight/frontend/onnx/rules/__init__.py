@@ -1,0 +1,10 @@
+"""One rule for each of ONNX's ops. `registry.py` says how a rule is written."""
+
+from rushlight.frontend.onnx.rules import (  # noqa: F401
+    contraction,
+    movement,
+    normalisation,
+    pointwise,
+    reductions,
+    shapes,
+)
