@@ -19,7 +19,7 @@ export TORCH_MLIR := $(CURDIR)/.venv/torch-mlir
 
 .PHONY: demo lint check-locks test test-long conformance halves test-gpu fuzz wheel bench
 .PHONY: bench-quantized bench-export bench-gpu bench-programs bench-pieces bench-sorting bench-ops
-.PHONY: bench-caches bench-tasks bench-windows test-windows test-arm
+.PHONY: bench-caches bench-onnx bench-tasks bench-windows test-windows test-arm
 .PHONY: bench-models bench-generate bench-shapes bench-scaling bench-training bench-serving
 .PHONY: bench-numerics bench-finetuning
 
@@ -104,6 +104,9 @@ bench-export: $(VENV)/installed-dev .venv/torch-mlir/installed
 
 bench-caches: $(VENV)/installed-dev
 	$(BIN)/python benchmarks/caches.py $(ARGS)
+
+bench-onnx: $(VENV)/installed-bench
+	RUSHLIGHT_CACHE_DIR=/dev/null $(BIN)/python benchmarks/onnx_files.py $(ARGS)
 
 bench-tasks: $(VENV)/installed-dev
 	$(BIN)/python benchmarks/tasks.py $(ARGS)

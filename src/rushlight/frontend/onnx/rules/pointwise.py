@@ -7,6 +7,7 @@ from rushlight import ops
 from rushlight.frontend.onnx.registry import Context, rule
 from rushlight.frontend.onnx.tensors import InvalidError, dtype_of
 from rushlight.ir import DType, Value
+from rushlight.ir.pointwise import Map
 from rushlight.ops import activations, elementary
 
 
@@ -26,7 +27,7 @@ def softplus(x: Value) -> Value:
     return ops.add(ops.maximum(x, 0), ops.log1p(ops.exp(ops.neg(ops.absolute(x)))))
 
 
-_PRIMITIVES = "Abs Add Ceil Cos Exp Expm1 Floor Log Log1p Mul Neg Round Sin Sqrt Sub Tan Tanh"
+_PRIMITIVES = "Abs Add Ceil Cos Exp Expm1 Floor Log1p Mul Neg Round Sin Sqrt Sub Tan Tanh"
 for _name in _PRIMITIVES.split():
     rule(_name)(_primitive(_name.lower()))
 for _name in ("And", "Or", "Xor", "Not"):
@@ -79,6 +80,8 @@ def _check_divisor(divisor: Value, node: Context) -> None:
 @rule("Div")
 def div(a: Value, b: Value, *, node: Context) -> Value:
     _check_divisor(b, node)
+    if b.op == Map("sqrt") and b.shape[-1:] == (1,) != a.shape[-1:] and b.dtype is b.dtype.compute:
+        return ops.mul(a, ops.div(1, b))  # A norm that is written out, as the fused op does it.
     return ops.div(a, b)
 
 

@@ -7,8 +7,8 @@ from rushlight.frontend.onnx.registry import Context, axis_in, rule
 from rushlight.frontend.onnx.rules.movement import flatten
 from rushlight.ir import DType, Value, apply
 from rushlight.ir.composites import ArgReduce, Softmax
-from rushlight.ir.primitives import Combiner, identity
-from rushlight.ops.normalisation import log_softmax
+from rushlight.ir.pointwise import Convert, Map
+from rushlight.ir.primitives import Broadcast, Combiner, Reduce, Reshape, identity
 
 _Reducer = Callable[[Value, Sequence[int]], Value]
 
@@ -102,6 +102,45 @@ rule("CumSum")(_cumulative("add"))
 rule("CumProd")(_cumulative("mul"))
 
 
+def _log_of_exponentials(shifted: Value, axes: Sequence[int]) -> Value:
+    """`log(sum(exp(shifted)))` where the greatest is 0. ONNX asks that a result near 0 keep its
+    digits, so the 1 that the greatest gives is left out of the sum."""
+    is_peak = ops.eq(shifted, 0)
+    ties = ops.sub(_sum(ops.convert(is_peak, shifted.dtype), axes), 1)
+    return ops.log1p(ops.add(_sum(ops.select(is_peak, 0, ops.exp(shifted)), axes), ties))
+
+
+def _log_softmax(x: Value, axis: int) -> Value:
+    shifted = ops.sub(x, ops.reduce(x, "max", [axis], keep=True))
+    return ops.sub(shifted, ops.unsqueeze(_log_of_exponentials(shifted, [axis]), axis))
+
+
+def _reduction_behind(x: Value, combiner: Combiner) -> tuple[Value, tuple[int, ...]] | None:
+    """The operand and the axes, if `x` is what the rule of a reduction with `keepdims` builds."""
+    inner = x.operands[0] if isinstance(x.op, Reshape) else x
+    inner = inner.operands[0] if inner.op == Convert(x.dtype) else inner
+    if not (isinstance(op := inner.op, Reduce) and op.combiner == combiner):
+        return None
+    (wide,), is_kept = inner.operands, x.shape == ops.unsqueeze(inner, *op.axes).shape
+    operand = wide.operands[0] if isinstance(wide.op, Convert) and wide.dtype != x.dtype else wide
+    return (operand, op.axes) if is_kept and operand.dtype is x.dtype else None
+
+
+@rule("Log")
+def log(x: Value) -> Value:
+    """A log-softmax that is written out is recognised here."""
+    powers, axes = _reduction_behind(x, "add") or (x, ())
+    if axes and powers.op == Map("exp") and (shifted := powers.operands[0]).op == Map("sub"):
+        scores, peak = shifted.operands
+        if isinstance(peak.op, Broadcast) and _reduction_behind(peak.operands[0], "max") == (
+            scores,
+            axes,
+        ):
+            result = _log_of_exponentials(ops.widen(shifted), axes)
+            return ops.reshape(ops.convert(result, x.dtype), x.shape)
+    return ops.log(x)
+
+
 def _hardmax(x: Value, axis: int) -> Value:
     return ops.eq(ops.iota(x.shape, axis), ops.unsqueeze(apply(ArgReduce(axis, True), x), axis))
 
@@ -118,5 +157,5 @@ def _along_an_axis(function: Callable[[Value, int], Value]) -> Callable[..., Val
 
 
 rule("Softmax")(_along_an_axis(lambda x, axis: apply(Softmax(axis), x)))
-rule("LogSoftmax")(_along_an_axis(log_softmax))
+rule("LogSoftmax")(_along_an_axis(_log_softmax))
 rule("Hardmax")(_along_an_axis(_hardmax))
