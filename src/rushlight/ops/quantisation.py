@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from rushlight import ops
-from rushlight.ir import Array, DType, Size, Value, apply
+from rushlight.ir import Array, DType, Number, Size, Value, apply
 from rushlight.ir import primitives as p
 from rushlight.ir.pointwise import Convert, Map
 from rushlight.ops import Operand
@@ -16,10 +16,14 @@ NIBBLES = 8
 
 def quantised(x: Value, scale: Operand, zero: Operand, dtype: DType) -> Value:
     """The nearest levels, which saturate. The scale and the zero point have the dtype of `x`."""
-    low, high = dtype.limits
-    levels = ops.add(
-        ops.pointwise("round", ops.mul(x, ops.div(ops.as_value(1, x.dtype), scale))), zero
-    )
+    return nearest_levels(ops.mul(x, ops.div(ops.as_value(1, x.dtype), scale)), zero, dtype)
+
+
+def nearest_levels(
+    steps: Value, zero: Operand, dtype: DType, limits: tuple[Number, Number] | None = None
+) -> Value:
+    """Rounds half to even, adds the zero point, and saturates: by default, at the dtype's ends."""
+    (low, high), levels = limits or dtype.limits, ops.add(ops.pointwise("round", steps), zero)
     return ops.convert(ops.minimum(ops.maximum(levels, low), high), dtype)
 
 

@@ -5,6 +5,8 @@ from rushlight.frontend.onnx.rules import (  # noqa: F401
     movement,
     normalisation,
     pointwise,
+    quantisation,
+    quantised_layers,
     reductions,
     shapes,
 )

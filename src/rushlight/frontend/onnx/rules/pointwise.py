@@ -1,6 +1,7 @@
 """Elementwise ops. A half type is computed in float32, and rounded once."""
 
 import functools
+import math
 from collections.abc import Callable
 
 from rushlight import ops
@@ -9,6 +10,13 @@ from rushlight.frontend.onnx.tensors import InvalidError, dtype_of
 from rushlight.ir import DType, Value
 from rushlight.ir.pointwise import Map
 from rushlight.ops import activations, elementary
+
+_LARGEST_FLOAT8 = {
+    DType.f8e4m3fn: 448,
+    DType.f8e4m3fnuz: 240,
+    DType.f8e5m2: 57344,
+    DType.f8e5m2fnuz: 57344,
+}
 
 
 def widened(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
@@ -149,15 +157,23 @@ def leaky_relu(x: Value, *, alpha: float = 0.01) -> Value:
 @rule("Cast")
 def cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
     """`round_mode` is only for a type that Rushlight lacks."""
-    return _cast(x, dtype_of(to), saturate)
+    return converted(x, dtype_of(to), saturate)
 
 
 @rule("CastLike")
 def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
-    return _cast(x, like.dtype, saturate)
+    return converted(x, like.dtype, saturate)
 
 
-def _cast(x: Value, dtype: DType, saturate: int) -> Value:
+def converted(x: Value, dtype: DType, saturate: int) -> Value:
+    """The Graph converts to float8 as PyTorch does, which saturates in float8_e4m3fn alone."""
+    if not dtype.is_float8 or x.dtype is dtype:
+        return ops.convert(x, dtype)
+    x, largest = ops.convert(x, DType.f32), _LARGEST_FLOAT8[dtype]
+    if saturate:
+        x = ops.minimum(ops.maximum(x, -largest), largest)
+    elif dtype is DType.f8e4m3fn:  # Its numbers are 32 apart there, and the tie rounds down.
+        x = ops.select(ops.gt(ops.absolute(x), largest + 16), math.nan, x)
     return ops.convert(x, dtype)
 
 
