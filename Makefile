@@ -180,6 +180,7 @@ ARM_CPUINFO := processor\t: %s\nFeatures: fp asimd\nCPU implementer\t: 0x41\nCPU
 	$(call APT_INSTALL,qemu-user libc6-arm64-cross)
 	$(call FOREIGN_PYTHON,linux-aarch64)
 	$(call FOREIGN_INSTALL,aarch64-manylinux_2_28,lib/python3.11/site-packages)
+	-$(BIN)/python -m compileall -qq -j 0 $(@D)/lib/python3.11  # It is far slower under qemu.
 	mkdir -p $(@D)/root/proc && ln -s /usr/aarch64-linux-gnu/lib $(@D)/root/lib
 	printf '$(ARM_CPUINFO)' $$(seq 0 $$(($$(nproc --all) - 1))) > $(@D)/root/proc/cpuinfo
 	touch $@

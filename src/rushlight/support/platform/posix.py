@@ -26,7 +26,7 @@ _process = ctypes.CDLL(None)
 def _loaded(names: Iterable[str]) -> Iterator[ctypes.CDLL]:
     for name in names:
         with contextlib.suppress(OSError):
-            yield ctypes.CDLL(name, mode=os.RTLD_NOLOAD)
+            yield ctypes.CDLL(name, mode=os.RTLD_NOLOAD | os.RTLD_LOCAL)  # macOS defaults to global.
 
 
 class Posix(System):
@@ -57,7 +57,12 @@ class Posix(System):
 
 
 _AT_HWCAP, _AT_HWCAP2 = 16, 26
-_HWCAP_BITS = {"dotprod": (_AT_HWCAP, 20), "i8mm": (_AT_HWCAP2, 13), "bf16": (_AT_HWCAP2, 14)}
+_HWCAP_BITS = {
+    "dotprod": (_AT_HWCAP, 20),
+    "sve": (_AT_HWCAP, 22),
+    "i8mm": (_AT_HWCAP2, 13),
+    "bf16": (_AT_HWCAP2, 14),
+}
 
 
 class Linux(Posix):
