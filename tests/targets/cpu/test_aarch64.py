@@ -12,8 +12,10 @@ import pytest
 from graphs import RandomGemm, RandomGraph, WithFrozenInputs
 from quantised_graphs import RandomQuantised, check_bfloat16_products, check_extreme_operands
 
+from rushlight.ir import DType
 from rushlight.support.platform import system
 from rushlight.targets.cpu import machine
+from rushlight.targets.cpu.gemm.microkernels import dot_product_for
 
 pytestmark = pytest.mark.skipif(
     platform.machine() not in ("aarch64", "arm64"), reason="the code is for Arm"
@@ -27,18 +29,12 @@ def compile_for(cpu, monkeypatch):
     monkeypatch.setattr(machine, "host", lambda: replace(other, triple=host.triple))
 
 
-def microkernels_in(loop_programs):
-    return set(re.findall(r"; by (\w+)", "\n".join(map(str, loop_programs))))
-
-
-def test_the_microkernels_follow_what_the_system_reports(loop_programs):
+def test_the_microkernels_follow_what_the_system_reports():
     features = set(system.arm_features())
-    check_extreme_operands()
-    check_bfloat16_products()
-    used = microkernels_in(loop_programs)
-    assert ("smmla" in used) == ("i8mm" in features)
-    assert ("sdot" in used) == ("dotprod" in features and "i8mm" not in features)
-    assert ("bfdot" in used) == ({"bf16", "sve"} <= features)
+    of_bytes, of_halves = (dot_product_for(machine.host(), x).name for x in (DType.i8, DType.bf16))
+    assert (of_bytes == "smmla") == ("i8mm" in features)
+    assert (of_bytes == "sdot") == ("dotprod" in features and "i8mm" not in features)
+    assert (of_halves == "bfdot") == ({"bf16", "sve"} <= features)
 
 
 def test_random_graphs_and_products_with_neon_alone(monkeypatch, loop_programs):
@@ -56,10 +52,11 @@ def test_random_graphs_and_products_with_neon_alone(monkeypatch, loop_programs):
     [("cortex-a72", ()), ("neoverse-n1", ("sdot",)), ("neoverse-v1", ("smmla", "bfdot"))],
     ids=["widening", "sdot", "smmla-bfdot"],
 )
-def test_quantised_products(cpu, microkernels, monkeypatch, loop_programs):
+def test_quantised_products(cpu, microkernels, monkeypatch, loop_programs, request):
     compile_for(cpu, monkeypatch)
     check_extreme_operands()
     check_bfloat16_products()
-    for seed in range(30):
+    for seed in range(request.config.getoption("graphs") // 2):
         RandomQuantised(seed).check_somehow()
-    assert microkernels_in(loop_programs) == {"widening_pairs", *microkernels}
+    used = re.findall(r"; by (\w+)", "\n".join(map(str, loop_programs)))
+    assert set(used) == {"widening_pairs", *microkernels}
