@@ -1,4 +1,7 @@
-"""C programs that call compiled models. Those for Arm need what `test_aarch64.py` does."""
+"""C programs that call compiled models.
+
+Those for Arm need Debian's qemu-user, gcc-aarch64-linux-gnu and libc6-dev-arm64-cross.
+"""
 
 import subprocess
 

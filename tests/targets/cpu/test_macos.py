@@ -11,6 +11,7 @@ import re
 import struct
 import subprocess
 import sys
+import threading
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
@@ -23,8 +24,9 @@ from harness import assert_same
 from torch.export import Dim
 
 import rushlight
-from rushlight.runtime import native
+from rushlight.runtime import native, threads
 from rushlight.support.platform import abi, linking, system
+from rushlight.support.platform.linking import Linked
 from rushlight.targets.cpu import c_object, entry, machine
 from rushlight.targets.cpu.codegen.assemble import _target_machine, assemble
 
@@ -147,12 +149,12 @@ def test_an_object_file_links_into_a_library(saved, tmp_path):
     assert "model_run" in external_symbols((tmp_path / "a.out").read_bytes())[0]
 
 
-def link_macho(code, names):
+def link_macho(code, names, imports=None):
     """JITLink goes by the object's format. Only on macOS does it add the underscores itself."""
     if linking.ABI is abi.MACOS:
-        return linking.Linked(code, names)
-    imports = {f"_{x}": system.c_function(x) for x in external_symbols(code)[1]}
-    return linking.Linked(code, [f"_{x}" for x in names], imports)
+        return Linked(code, names, imports)
+    imports = imports or {x: system.c_function(x) for x in external_symbols(code)[1]}
+    return Linked(code, [f"_{x}" for x in names], {f"_{x}": at for x, at in imports.items()})
 
 
 @on_arm
@@ -174,6 +176,17 @@ def test_an_object_file_runs_on_threads_of_its_own(model, saved):
         found = tuple(y.new_zeros(y.shape) for y in expected)
         assert run(*(y.data_ptr() for y in (sizes, x, *found)), None, 0, 2) is None
         assert_same(found, expected)
+
+
+@on_arm
+def test_the_threads_for_a_process_without_pytorch_run(monkeypatch):
+    monkeypatch.setattr(linking, "TRIPLE", IN_PROCESS.triple)
+    monkeypatch.setattr(linking, "Linked", link_macho)
+    Job, barrier, arrived = ctypes.CFUNCTYPE(None, ctypes.c_void_p), threading.Barrier(3), []
+    Parallel = ctypes.CFUNCTYPE(None, Job, ctypes.c_void_p, ctypes.c_int, ctypes.c_int)
+    parallel = Parallel(threads._standing_pool.__wrapped__())
+    parallel(Job(lambda _: arrived.append(barrier.wait(60))), None, 3, 0)
+    assert sorted(arrived) == [0, 1, 2]
 
 
 @pytest.fixture

@@ -24,9 +24,10 @@ _process = ctypes.CDLL(None)
 
 
 def _loaded(names: Iterable[str]) -> Iterator[ctypes.CDLL]:
+    """Without `RTLD_LOCAL`, macOS would make a library's symbols global."""
     for name in names:
         with contextlib.suppress(OSError):
-            yield ctypes.CDLL(name, mode=os.RTLD_NOLOAD | os.RTLD_LOCAL)  # macOS defaults to global.
+            yield ctypes.CDLL(name, mode=os.RTLD_NOLOAD | os.RTLD_LOCAL)
 
 
 class Posix(System):
