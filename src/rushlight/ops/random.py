@@ -68,6 +68,13 @@ class Draws:
         radius = ops.sqrt(mul(ops.log(add(_fraction(bits, dtype), half_step)), -2))
         return mul(radius, fitted(_fraction(others, dtype), _half_turn_cosine, 0, 1))
 
+    def categorical(self, weights: Value) -> Value:
+        """Positions along the last axis, drawn with replacement in proportion to the weights."""
+        totals = ops.scan(ops.convert(weights, DType.f64), "add", weights.rank - 1)
+        whole = ops.slice_axis(totals, -1, weights.shape[-1] - 1, 1)
+        found = ops.search_sorted(totals, mul(self.uniform(DType.f64), whole))
+        return ops.minimum(found, weights.shape[-1] - 1)  # TOSA's f32 can round a draw up to 1.
+
     def between(self, low: Size, high: Size) -> Value:
         span = ops.as_value(high - low, DType.u64)
         return add(ops.convert(ops.rem(self.bits(), span), DType.i64), low)

@@ -59,7 +59,7 @@ def _matrix(x: Value) -> Value:
     return ops.reshape(x, (x.shape[0] * x.shape[1], x.shape[2]))
 
 
-def _linear(x: Value, weight: Value) -> Value:
+def linear(x: Value, weight: Value) -> Value:
     weight = ops.shape_cast(weight, (weight.shape[0], x.shape[-1]))
     product = ops.matmul(_matrix(x) if x.rank == 3 else x, ops.swap_axes(weight, 0, 1))
     return ops.reshape(product, (*x.shape[:-1], weight.shape[0]))
@@ -126,7 +126,7 @@ def _lstm_operands(
     width = of_hidden.shape[1]
     x = ops.reverse(x, [0] * backwards)
     of_input = ops.shape_cast(of_input, (4 * width, x.shape[2]))
-    projected = add(_linear(x, of_input), add(*biases) if has_biases else 0)
+    projected = add(linear(x, of_input), add(*biases) if has_biases else 0)
     state = (ops.reshape(part, (x.shape[1], width)) for part in (hidden, cell))
     return x, projected, of_input, ops.shape_cast(of_hidden, (4 * width, width)), *state
 
@@ -135,12 +135,12 @@ def lstm_step(
     hidden: Value, cell: Value, projected: Value, weight: Value, *shrink: Value
 ) -> list[Value]:
     """`shrink` is the weight, if there is one, that projects the new hidden state."""
-    hidden, cell = lstm_cell(lstm_gates(add(projected, _linear(hidden, weight))), cell)
-    return [functools.reduce(_linear, shrink, hidden), cell]
+    hidden, cell = lstm_cell(lstm_gates(add(projected, linear(hidden, weight))), cell)
+    return [functools.reduce(linear, shrink, hidden), cell]
 
 
 def gru_step(hidden: Value, projected: Value, weight: Value, *bias: Value) -> list[Value]:
-    sums = functools.reduce(add, bias, _linear(hidden, weight))
+    sums = functools.reduce(add, bias, linear(hidden, weight))
     shape = hidden.shape[0], 3 * hidden.shape[1]
     return [gru_cell(hidden, ops.shape_cast(projected, shape), ops.shape_cast(sums, shape))[0]]
 
@@ -152,21 +152,33 @@ def layer(
     projection: Sequence[Value],
     fixed: Sequence[Value],
     backwards: bool,
+    lengths: Value | None = None,
 ) -> list[Value]:
     """The outputs for a `[time, batch, features]` input, and then each part of the last state.
 
     `projection` is a weight and any biases, which are applied to all the steps' inputs at once.
+    Beyond its own length, a sequence keeps its state, and its outputs are zero.
     """
     weight, *biases = projection
-    projected = functools.reduce(add, biases, _linear(ops.reverse(x, [0] * backwards), weight))
-    histories = recur(step, state, [projected], fixed)
-    return [ops.reverse(_later(histories[0]), [0] * backwards), *map(last, histories)]
+    projected = functools.reduce(add, biases, linear(ops.reverse(x, [0] * backwards), weight))
+    if lengths is None:
+        histories = recur(step, state, [projected], fixed)
+        return [ops.reverse(_later(histories[0]), [0] * backwards), *map(last, histories)]
+
+    def masked(*given: Value) -> list[Value]:
+        old, (is_live, *rest) = given[: len(state)], given[len(state) :]
+        return [ops.select(is_live, *pair) for pair in zip(step(*old, *rest), old, strict=True)]
+
+    live = ops.lt(ops.iota((*x.shape[:2], 1)), ops.unsqueeze(lengths, 1))
+    histories = recur(masked, state, [ops.reverse(live, [0] * backwards), projected], fixed)
+    outputs = ops.reverse(_later(histories[0]), [0] * backwards)
+    return [ops.select(live, outputs, 0), *map(last, histories)]
 
 
 def elman_step(
     activation: Callable[[Value], Value], hidden: Value, projected: Value, weight: Value
 ) -> list[Value]:
-    return [activation(add(projected, _linear(hidden, weight)))]
+    return [activation(add(projected, linear(hidden, weight)))]
 
 
 def lstm(operands: Sequence[Value], backwards: bool, has_biases: bool) -> list[Value]:
@@ -190,7 +202,7 @@ def lstm_backward(
     """The gradients of `lstm`'s operands from those of its results. The states are recomputed."""
     x, projected, of_input, weight, *state = _lstm_operands(operands, backwards, has_biases)
     hiddens, cells = recur(lstm_step, state, [projected], [weight])
-    hiddens, sums = _earlier(hiddens), add(projected, _linear(_earlier(hiddens), weight))
+    hiddens, sums = _earlier(hiddens), add(projected, linear(_earlier(hiddens), weight))
     grad, *ends = (
         ops.reshape(ops.widen(given), like.shape) if given else ops.full(like.shape, 0, x.dtype)
         for given, like in zip(grads, [hiddens, *state], strict=True)

@@ -8,6 +8,7 @@ serves the opsets from before that attribute became an input.
 
 from __future__ import annotations
 
+import functools
 import inspect
 import math
 import re
@@ -23,7 +24,7 @@ from rushlight.frontend.onnx.tensors import InvalidError, RefusalError
 from rushlight.ir import DType, Size, SourceLocation, TensorType, Value, make_node
 from rushlight.ir.effects import SEED, Check
 from rushlight.ir.sizes import known_le
-from rushlight.ops.random import Draws
+from rushlight.ops.random import Draws, hashed
 
 F = TypeVar("F", bound=Callable[..., Any])
 MICROSOFT = "com.microsoft"
@@ -89,9 +90,12 @@ class Context:
                 make_node(Check(error, f"{message} ({self.source})"), condition)
             )
 
-    def draws(self, shape: Sequence[Size]) -> Draws:
+    def draws(self, shape: Sequence[Size], seed: float | None = None) -> Draws:
+        """With a seed of the model's own, every call draws the same numbers."""
         self.has_drawn = True
-        return Draws(lambda: (SEED, next(self.state.streams)), shape)
+        start: ops.Operand = SEED if seed is None else int(np.float32(seed).view(np.uint32))
+        start = functools.reduce(hashed, self.state.iterations, start)
+        return Draws(lambda: (start, next(self.state.streams)), shape)
 
 
 def axis_in(axis: int, rank: int) -> int:

@@ -38,6 +38,8 @@ class State:
         """The model's own nodes on f64, as opposed to the f64 that a rule uses."""
         self.effects: list[Node] = []
         self.top_effects = self.effects
+        self.iterations: list[Value] = []
+        """The counters of the loops whose bodies are being built."""
         self.made: ChainMap[Any, Any] = ChainMap()
         """Constants, tensors of sizes, defined symbols and nodes' results, by what makes them. What
         a region has made is not seen outside it."""

@@ -2,11 +2,15 @@
 
 from rushlight.frontend.onnx.rules import (  # noqa: F401
     contraction,
+    control,
+    indexing,
     movement,
     normalisation,
     pointwise,
     quantisation,
     quantised_layers,
+    random,
+    recurrent,
     reductions,
     shapes,
 )

@@ -7,39 +7,15 @@ from typing import Any, TypeAlias
 
 from rushlight import ops
 from rushlight.frontend.torch.rules.registry import Checker, Definer, aten, rule
-from rushlight.frontend.torch.rules.sorting import in_order
-from rushlight.ir import DType, Shape, Size, TensorType, Value, make_node, sizes
-from rushlight.ir.control import While, region
+from rushlight.ir import DType, Shape, Size, TensorType, Value
+from rushlight.ops.indexing import coordinates, count_set, distinct, set_positions
 from rushlight.ops.windows import along
-
-_MOST_UNROLLED_COLUMNS = 64
-"""Some consumers of MLIR run a loop of sorts wrongly, so few columns do without one."""
 
 
 @rule(aten._local_scalar_dense)
 def item(x: Value, *, number: Any, define: Definer) -> tuple[()]:
     define(number, ops.reshape(x, ()))
     return ()
-
-
-def _flags(mask: Value) -> Value:
-    return ops.convert(ops.convert(ops.flatten(mask), DType.bool), DType.i64)
-
-
-def set_positions(mask: Value, count: Size, define: Definer | None) -> Value:
-    """The flat positions of the first `count` elements that are set, and then the mask's length."""
-    flags = ops.convert(ops.flatten(mask), DType.bool)
-    if define:
-        define(count, ops.reduce(_flags(flags), "add", [0]))
-    return ops.repeat_positions(flags, count)
-
-
-def coordinates(flat: Value, shape: Sequence[Size]) -> list[Value]:
-    found: list[Value] = []
-    for size in reversed(shape[1:]):
-        flat, rest = ops.div(flat, size), flat
-        found.insert(0, ops.sub(rest, ops.mul(flat, size)))
-    return [flat, *found] if shape else []
 
 
 def _as_rows(columns: Sequence[Value], out: TensorType) -> Value:
@@ -50,13 +26,14 @@ def _as_rows(columns: Sequence[Value], out: TensorType) -> Value:
 
 @rule(aten.nonzero)
 def nonzero(x: Value, *, out: TensorType, define: Definer) -> Value:
-    return _as_rows(coordinates(set_positions(x, out.shape[0], define), x.shape), out)
+    define(out.shape[0], count_set(x))
+    return _as_rows(coordinates(set_positions(x, out.shape[0]), x.shape), out)
 
 
 def _triangle_indices(side: Callable[[Value, Size], Value], *args: Any, out: TensorType) -> Value:
     shape, offset = args[:2], args[2]
     inside = side(ops.sub(ops.iota(shape, 1), ops.iota(shape, 0)), offset)
-    places = coordinates(set_positions(inside, out.shape[1], None), shape)
+    places = coordinates(set_positions(inside, out.shape[1]), shape)
     return ops.convert(ops.concat([ops.unsqueeze(x, 0) for x in places], 0), out.dtype)
 
 
@@ -66,7 +43,7 @@ rule(aten.triu_indices.default)(functools.partial(_triangle_indices, ops.ge))
 
 @rule(aten.nonzero_static)
 def nonzero_static(x: Value, count: Size, fill: int, *, out: TensorType) -> Value:
-    flat = set_positions(x, count, None)
+    flat = set_positions(x, count)
     found = ops.lt(flat, x.type.count)
     return _as_rows([ops.select(found, at, fill) for at in coordinates(flat, x.shape)], out)
 
@@ -74,7 +51,8 @@ def nonzero_static(x: Value, count: Size, fill: int, *, out: TensorType) -> Valu
 @rule(aten.masked_select)
 def masked_select(x: Value, mask: Value, *, out: TensorType, define: Definer) -> Value:
     shape = ops.common_shape([x, mask])
-    flat = set_positions(ops.broadcast(mask, shape), out.shape[0], define)
+    define(out.shape[0], count_set(mask := ops.broadcast(mask, shape)))
+    flat = set_positions(mask, out.shape[0])
     return ops.gather(ops.flatten(ops.broadcast(x, shape)), [0], [flat])
 
 
@@ -87,40 +65,18 @@ def bincount(x: Value, *rest: Any, out: TensorType, check: Checker, define: Defi
     return ops.scatter(ops.full(out.shape, 0, out.dtype), [0], [bins], amounts, "add")
 
 
-def _lexical_order(rows: Value) -> Value:
-    """The rows' positions in order, by a stable sort on each column from the last to the first."""
-
-    def step(left: Value, order: Value, rows: Value) -> list[Value]:
-        keys = ops.gather(rows, [0, 1], [order, column := ops.sub(left, 1)])
-        return [column, ops.gather(order, [0], [in_order(keys)[1]])]
-
-    (size, width), first = rows.shape, ops.as_value(rows.shape[1], DType.i64)
-    operands = [first, ops.iota([size]), rows]
-    if isinstance(width, int) and width <= _MOST_UNROLLED_COLUMNS:
-        for _ in range(width):
-            operands[:2] = step(*operands)
-        return operands[1]
-    more = region(lambda left, *_: [ops.gt(left, 0)], operands)
-    return make_node(While(more, region(step, operands)), *operands).results[1]
-
-
 def _distinct(
     x: Value, dim: int | None, sort: bool, outs: Sequence[TensorType], define: Definer
 ) -> list[Value]:
     """The distinct slices across `dim`; which of them each slice is; and how often each occurs."""
     axis = 0 if dim is None else ops.axis_of(dim, x.rank)
     slices = ops.flatten(x) if dim is None else ops.move_axes(x, [axis], 0)
-    size, width = slices.shape[0], sizes.product(slices.shape[1:])
-    rows = ops.reshape(slices, (size, width))
-    order = _lexical_order(rows) if sort else ops.iota([size])
-    rows, places = ops.gather(rows, [0], [order]), ops.iota([size])
-    differs = ops.reduce(ops.ne(rows, ops.gather(rows, [0], [ops.sub(places, 1)])), "or", [1])
-    starts, count = ops.or_(ops.eq(places, 0), differs), outs[0].shape[axis]
-    firsts = set_positions(starts, count, define)
-    values = ops.reshape(ops.gather(rows, [0], [firsts]), (count, *slices.shape[1:]))
-    numbers = ops.sub(ops.scan(_flags(starts), "add", 0), 1)
-    inverse = ops.scatter(ops.full([size], 0, DType.i64), [0], [order], numbers)
-    counts = ops.sub(ops.slice_axis(set_positions(starts, count + 1, None), 0, 1, count), firsts)
+
+    def counted(number: Value) -> Size:
+        define(outs[0].shape[axis], number)
+        return outs[0].shape[axis]
+
+    values, _, inverse, counts = distinct(slices, sort, counted)
     extras = [
         ops.full(out.shape, 0, out.dtype) if 0 in out.shape else ops.reshape(extra, out.shape)
         for extra, out in zip((inverse, counts), outs[1:], strict=False)

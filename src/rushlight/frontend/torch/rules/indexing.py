@@ -12,6 +12,7 @@ from rushlight.ir.composites import Sort
 from rushlight.ir.primitives import Combiner, identity
 from rushlight.ops import Operand
 from rushlight.ops.elementary import floor_quotient
+from rushlight.ops.indexing import along_axis, combiner_for
 from rushlight.ops.windows import take
 
 _COMBINERS: dict[str, Combiner] = {
@@ -92,10 +93,9 @@ def index_select(x: Value, dim: int, index: Value, *, out: TensorType, check: Ch
 
 
 def _along(x: Value, dim: int, index: Value, check: Checker) -> list[Value]:
-    """One index for each axis: `index` for `dim`, and the element's own position for the others."""
     dim = ops.axis_of(dim, x.rank)
     index = checked(index, x.shape[dim], check, RuntimeError, _out_of_bounds(dim))
-    return [index if axis == dim else ops.iota(index.shape, axis) for axis in range(x.rank)]
+    return along_axis(index, dim)
 
 
 @rule(aten.gather.default, linear=True)
@@ -122,9 +122,7 @@ def _combined(
     if x.dtype.compute is not x.dtype:  # A sum in a half type would soon stop growing.
         wide = _combined(ops.widen(x), axes, indices, ops.widen(updates), reduction, include_self)
         return ops.convert(wide, x.dtype)
-    combiner = _COMBINERS[reduction]
-    if x.dtype is DType.bool:
-        combiner = "or" if combiner in ("add", "max") else "and"
+    combiner = combiner_for(x.dtype, _COMBINERS[reduction])
     if not include_self:
         x = ops.scatter(x, axes, indices, ops.as_value(identity(combiner, x.dtype), x.dtype))
     result = ops.scatter(x, axes, indices, updates, combiner)

@@ -9,6 +9,7 @@ from rushlight.frontend.torch.rules.registry import Definer, aten, rule
 from rushlight.ir import DType, Shape, Size, Symbol, TensorType, Value, sizes
 from rushlight.ir.shapes import from_front, slice_bound
 from rushlight.ops import Operand
+from rushlight.ops.indexing import triangle
 from rushlight.ops.windows import pad_or_crop, reflected, replicated, take, untake, window_taps
 
 _UNSIGNED = {1: DType.u8, 2: DType.u16, 4: DType.u32, 8: DType.u64}
@@ -126,13 +127,8 @@ def roll(x: Value, shifts: Sequence[Size], dims: Sequence[int]) -> Value:
     return x
 
 
-def _triangle(side: Callable[[Value, Size], Value], x: Value, diagonal: Size) -> Value:
-    diagonals = ops.sub(ops.iota(x.shape[-1:]), ops.iota([x.shape[-2], 1]))
-    return ops.select(side(diagonals, diagonal), x, 0)
-
-
-rule(aten.tril, linear=True)(functools.partial(_triangle, ops.le))
-rule(aten.triu, linear=True)(functools.partial(_triangle, ops.ge))
+rule(aten.tril, linear=True)(functools.partial(triangle, ops.le))
+rule(aten.triu, linear=True)(functools.partial(triangle, ops.ge))
 
 
 @rule(aten.pixel_shuffle)

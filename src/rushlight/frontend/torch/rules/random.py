@@ -7,10 +7,10 @@ from typing import Any
 
 from rushlight import ops
 from rushlight.frontend.torch.rules.registry import Checker, aten, rule
-from rushlight.frontend.torch.rules.sorting import in_order
 from rushlight.frontend.torch.trace import dropout
 from rushlight.ir import DType, Size, TensorType, Value
 from rushlight.ops import Operand, add, mul
+from rushlight.ops.indexing import in_order
 from rushlight.ops.random import PRECISION, Draws, Stream
 
 
@@ -149,7 +149,4 @@ def multinomial(
     if not replacement or count == 1:  # The top k of weight / Exp(1), as in eager.
         times = Draws(stream, weights.shape).exponential(weights.dtype)
         return in_order(ops.div(weights, times), count, descending=True)[1]
-    totals = ops.scan(ops.convert(weights, DType.f64), "add", weights.rank - 1)
-    whole = ops.slice_axis(totals, -1, weights.shape[-1] - 1, 1)
-    found = ops.search_sorted(totals, mul(Draws(stream, out.shape).uniform(DType.f64), whole))
-    return ops.minimum(found, weights.shape[-1] - 1)  # TOSA's f32 can round a draw up to 1.
+    return Draws(stream, out.shape).categorical(weights)

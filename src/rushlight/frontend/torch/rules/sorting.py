@@ -5,20 +5,9 @@ from typing import Any
 from rushlight import ops
 from rushlight.frontend.torch.rules.registry import aten, rule
 from rushlight.ir import DType, Size, TensorType, Value, apply
-from rushlight.ir.composites import ArgReduce, KthPosition, Sort
+from rushlight.ir.composites import ArgReduce, KthPosition
 from rushlight.ir.sizes import known_le
-
-
-def pick(rows: Value, positions: Value) -> Value:
-    """Gather along the last axis, with separate positions for each row."""
-    leading = [ops.iota(positions.shape, axis) for axis in range(rows.rank - 1)]
-    return ops.gather(rows, range(rows.rank), [*leading, positions])
-
-
-def in_order(rows: Value, count: Size | None = None, descending: bool = False) -> list[Value]:
-    """The first `count` elements of each sorted row, and their original positions."""
-    positions = apply(Sort(rows.shape[-1] if count is None else count, descending), rows)
-    return [pick(rows, positions), positions]
+from rushlight.ops.indexing import in_order, pick
 
 
 def _rows(x: Value, dim: int) -> Value:
