@@ -6,9 +6,11 @@ from pathlib import Path
 
 os.environ.setdefault("TRITON_INTERPRET", "1")  # Before PyTorch imports Triton.
 
+import consumers
 import pytest
 import torch
 from hypothesis import settings
+from systems import LINUX, WINDOWS
 
 from rushlight.support.platform import cgroups
 from rushlight.targets.cpu import entry
@@ -21,15 +23,40 @@ pytest.register_assert_rewrite("harness")
 os.environ["RUSHLIGHT_CACHE_DIR"] = os.devnull  # Every test compiles, unless it asks for a cache.
 cgroups.ROOT = Path(__file__)  # No quota, so a test gets the threads that it asks for.
 
+IS_HERE = {"linux": LINUX, "posix": not WINDOWS, "windows": WINDOWS}
+"""For each marker that names a system, whether its tests run."""
+ONLY_ON_LINUX = [
+    "frontend/torch/export/test_torch_backend.py",  # torch-mlir
+    "frontend/torch/rules/test_cuda.py",  # It edits a table in libc10.so.
+    "runtime/test_quotas.py",
+    "targets/cpu/test_aarch64.py",  # qemu-user
+    "targets/triton",
+]
+collect_ignore = [] if LINUX else ONLY_ON_LINUX
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """`make test` tries other processors' vectors on random graphs, and `make test-long` on all."""
     own = machines.host().vector_bytes, machines.host().registers
     for item in items:
-        shape = getattr(getattr(item, "callspec", None), "params", {}).get("machine")
+        parameters = getattr(getattr(item, "callspec", None), "params", {})
+        shape = parameters.get("machine")
         if shape and (shape == own or "random" not in item.originalname):
             item.add_marker(pytest.mark.slow)
+        if any(isinstance(x, str) and x == "triton" for x in parameters.values()):
+            item.add_marker(pytest.mark.linux)
+
+
+def pytest_runtest_setup(item):
+    for system, is_here in IS_HERE.items():
+        if not is_here and item.get_closest_marker(system):
+            pytest.skip(f"it is for {system}")
+
+
+def pytest_configure():
+    if not LINUX:
+        consumers.tosa_tool = lambda *_, **__: pytest.skip("TOSA's tools are set up on Linux alone")
 
 
 def pytest_collection_finish():

@@ -193,7 +193,7 @@ def xla(text):
     return checked
 
 
-def _tosa_tool(name, *args, folder):
+def tosa_tool(name, *args, folder):
     (tool,) = TOSA_TOOLS.glob(f"lib/*/site-packages/tosa_tools/bin/{name}")
     # With no PATH, a tool that fails cannot start a debugger on itself.
     done = subprocess.run(
@@ -217,7 +217,7 @@ def tosa_target(text):
 
 def _validated(text, folder, target=None):
     (Path(folder) / "given.mlir").write_text(text)
-    _tosa_tool(
+    tosa_tool(
         "tosa-opt",
         "given.mlir",
         f"--tosa-attach-target={target or tosa_target(text)}",
@@ -245,7 +245,7 @@ def tosa_reference(text):
     _validated(text, scratch.name)
     if "func.call" in text:  # TOSA's own file format has no calls.
         _validated(_inlined(text), scratch.name)
-    _tosa_tool("tosa-translate", "--serialize", "valid.mlir", "-o=a.tosa", folder=scratch.name)
+    tosa_tool("tosa-translate", "--serialize", "valid.mlir", "-o=a.tosa", folder=scratch.name)
     count = re.search(r"\) -> \((.*)\) \{\n", text)[1].count("tensor<")
 
     def run(*arrays):
@@ -255,7 +255,7 @@ def tosa_reference(text):
         if "?" in text:
             shapes = {name: x.shape for name, x in inputs.items()}
             (folder / "sizes.json").write_text(json.dumps({"tosa_file": graph, "shapes": shapes}))
-            _tosa_tool("infer_shapes", "sizes.json", folder=folder)
+            tosa_tool("infer_shapes", "sizes.json", folder=folder)
             graph = "resolved_a.tosa"
         for name, x in inputs.items():
             np.save(folder / name, x.view(f"i{x.itemsize}") if x.dtype.kind == "u" else x)
@@ -267,7 +267,7 @@ def tosa_reference(text):
             "ofm_file": [f"{name}.npy" for name in outputs],
         }
         (folder / "test.json").write_text(json.dumps(description))
-        _tosa_tool(
+        tosa_tool(
             "tosa_reference_model", "--test_desc=./test.json", "--tosa_level=EIGHTK", folder=folder
         )
         results = (np.load(folder / f"{name}.npy") for name in outputs)

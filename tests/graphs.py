@@ -6,6 +6,7 @@ import mmap
 import random
 
 import numpy as np
+from systems import forbid
 
 from rushlight import ops
 from rushlight.ir import primitives as p
@@ -31,8 +32,6 @@ from rushlight.ir.types import DType, TensorType
 from rushlight.pipeline import compile_graph, with_frozen
 from rushlight.support.dump import Dump
 from rushlight.targets.registry import find
-
-_libc = ctypes.CDLL(None)
 
 
 def tensor(*shape, dtype=DType.f32):
@@ -60,7 +59,7 @@ def fenced(type, strides, bound, at_end=True):
     memory = mmap.mmap(-1, room + 2 * page)
     start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
     for fence in (start, start + page + room):
-        assert _libc.mprotect(ctypes.c_void_p(fence), ctypes.c_size_t(page), 0) == 0
+        forbid(fence, page)
     offset = page + (room - span) * at_end
     return np.ndarray(shape, type.dtype.numpy, memory, offset, steps if span else None)
 

@@ -9,7 +9,7 @@ BLOCK = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```\n)?", re.MUL
 PAGES = [
     page
     for page in sorted((Path(__file__).parents[1] / "docs").glob("*.md"))
-    if any(printed for _, printed in BLOCK.findall(page.read_text()))
+    if any(printed for _, printed in BLOCK.findall(page.read_text("utf-8")))
 ]
 
 
@@ -17,7 +17,7 @@ PAGES = [
 def test_examples_print_what_the_page_says(page, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     scope = {"__name__": "example"}
-    for k, (code, printed) in enumerate(BLOCK.findall(page.read_text())):
-        (path := tmp_path / f"example_{k}.py").write_text(code)
+    for k, (code, printed) in enumerate(BLOCK.findall(page.read_text("utf-8"))):
+        (path := tmp_path / f"example_{k}.py").write_text(code, "utf-8")
         exec(compile(code, path, "exec"), scope)
         assert capsys.readouterr().out == printed

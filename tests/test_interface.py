@@ -181,13 +181,15 @@ def test_the_graphs_text():
 @pytest.mark.parametrize("dialect", ["linalg", "stablehlo"])
 def test_the_order_of_mlir_arguments(program, dialect, tmp_path):
     program.save_mlir(tmp_path / "a.mlir", dialect)
-    names = re.findall(r"^// (\w+): ", (tmp_path / "a.mlir").read_text(), re.MULTILINE)
+    names = re.findall(r"^// (\w+): ", (tmp_path / "a.mlir").read_text("utf-8"), re.MULTILINE)
     assert names == ["x", "count", "calls", "weight"]
 
 
 def test_the_c_header(program, tmp_path):
     program.save_object(tmp_path / "model.o")
-    text = re.sub(r"/\*.*?\*/|//[^\n]*", "", (tmp_path / "model.h").read_text(), flags=re.DOTALL)
+    text = re.sub(
+        r"/\*.*?\*/|//[^\n]*", "", (tmp_path / "model.h").read_text("utf-8"), flags=re.DOTALL
+    )
     declarations = " ".join(text.split())
     for line in [
         "typedef struct { int64_t n_batch; int64_t n_count; } model_sizes;",

@@ -17,7 +17,7 @@ def exported(request, tmp_path):
     path.write_text(
         "def forward(self, x):\n    return (x @ self.get_submodule(NAME).weight).sum(0)\n"
     )
-    exec(compile(path.read_text(), path, "exec"), scope)
+    exec(compile(path.read_text("utf-8"), path, "exec"), scope)
     model = type(NAME, (torch.nn.Module,), {"forward": scope["forward"]})()
     model.add_module(NAME, torch.nn.Linear(3, 4, bias=False).requires_grad_(False))
     shapes = [{0: torch.export.Dim(request.param)}]

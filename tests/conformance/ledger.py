@@ -21,7 +21,7 @@ def is_left_out(entry):
 
 
 def read_ledger(path=LEDGER):
-    return json.loads(path.read_text()) if path.exists() else {}
+    return json.loads(path.read_text("utf-8")) if path.exists() else {}
 
 
 def expected_kind(ledger, case):
@@ -29,7 +29,7 @@ def expected_kind(ledger, case):
 
 
 def read_results(path):
-    rows = map(json.loads, path.read_text().splitlines()) if path.exists() else ()
+    rows = map(json.loads, path.read_text("utf-8").splitlines()) if path.exists() else ()
     return {Case(*row[:4]): Outcome(*row[4:]) for row in rows}
 
 
@@ -69,5 +69,5 @@ def table(results):
 
 def write_table(results):
     page = ROOT / "docs" / "coverage.md"
-    before, _, rest = page.read_text().partition("| Database |")
+    before, _, rest = page.read_text("utf-8").partition("| Database |")
     page.write_text(f"{before}{table(results)}\n\n{rest.partition(chr(10) * 2)[2]}")

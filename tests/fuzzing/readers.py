@@ -95,7 +95,7 @@ def write_mangled(path, numbers):
 
 @functools.cache
 def cap_memory():
-    pages = int(Path("/proc/self/statm").read_text().split()[0])
+    pages = int(Path("/proc/self/statm").read_text("utf-8").split()[0])
     resource.setrlimit(resource.RLIMIT_AS, (pages * resource.getpagesize() + (2 << 30),) * 2)
 
 

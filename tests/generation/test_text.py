@@ -2,7 +2,6 @@
 
 import copy
 import json
-import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +12,7 @@ import pytest
 import torch
 import transformers
 from click.testing import CliRunner
+from systems import child_environment
 
 import rushlight
 from rushlight.errors import FormatError, InputError
@@ -119,18 +119,19 @@ def test_a_saved_file_chats_without_pytorch_on_threads_that_last(llama, tmp_path
     model, tokenizer, generator = llama
     generator.save(path := tmp_path / "a model é.rush")
     code = f"""
-import json, os, sys, rushlight
+import json, sys, rushlight, systems
+others = len(systems.thread_ids())
 chat, found = rushlight.load(sys.argv[1]), []
 for letter in "ab":
-    found += ["".join(chat.stream(letter * 400, **{ASCII})), sorted(os.listdir("/proc/self/task"))]
+    found += ["".join(chat.stream(letter * 400, **{ASCII})), systems.thread_ids()]
 heavy = [x for x in ("torch", "transformers", "rushlight.pipeline") if x in sys.modules]
-print(json.dumps([*found, heavy]))
+print(json.dumps([*found, others, heavy]))
 """
-    environment = os.environ | {"OMP_NUM_THREADS": "3", "OPENBLAS_NUM_THREADS": "1"}
+    environment = child_environment(OMP_NUM_THREADS="3", OPENBLAS_NUM_THREADS="1")
     printed = subprocess.check_output([sys.executable, "-c", code, path], env=environment)
-    _, before, reply, after, imported = json.loads(printed)
+    _, before, reply, after, others, imported = json.loads(printed)
     assert reply == expected_reply(model, tokenizer, [user("b" * 400)], **ASCII)
-    assert before == after and len(after) == 3 and not imported
+    assert before == after and len(after) == others + 2 and not imported
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(FormatError, match="cut short"):
         rushlight.load(path)

@@ -43,7 +43,7 @@ def test_a_bug_leaves_a_small_script_that_replays_it(
             program = export_dynamic(lambda x: long_function(x).T, (torch.randn(3, 5),))
             program.to_mlir(dialect) if dialect else program.compile()
         _, script = shlex.split(str(caught.value).splitlines()[-1])
-        text = Path(script).read_text()
+        text = Path(script).read_text("utf-8")
         assert culprit in text and "sin" not in text.replace(script, "")
         with pytest.raises((KeyError, BackendCompilerFailed), match="planted"):
             runpy.run_path(script)

@@ -344,6 +344,7 @@ def test_an_axis_that_eager_refuses_to_have_empty(function, target):
         run(torch.randn(4, 3, 0))
 
 
+@pytest.mark.linux
 def test_empty_tensors_in_tritons_interpreter():
     def function(table, ids):
         return table[ids]

@@ -3,7 +3,6 @@ import contextlib
 import json
 import os
 import random
-import resource
 import signal
 import subprocess
 import sys
@@ -15,6 +14,7 @@ import torch
 from exporting import export_dynamic
 from harness import assert_same
 from saved.programs import RELU as VERSION_1
+from systems import child_environment
 from torch.utils._pytree import tree_map_only
 
 import rushlight
@@ -77,18 +77,19 @@ def test_it_runs_as_the_model_does(network, shape, monkeypatch, loop_programs, t
 
 def test_it_needs_no_pytorch_and_has_threads_of_its_own(network):
     script = """if True:
-        import json, sys
+        import json, psutil, sys
         sys.modules["torch"] = None
         import numpy as np, rushlight
         run = rushlight.load(sys.argv[1])
         results = run(np.ones((40, 32, 12, 12), "f4"), extra={"scale": np.ones((40, 1), "f4")})
-        assert "gomp" not in open("/proc/self/maps").read()
+        from rushlight.runtime import threads
+        assert threads.runtime_file() is None and psutil.Process().num_threads() >= 3
         print(json.dumps(results["scores"].tolist()))
     """
     model, path = network
     printed = subprocess.check_output(
         [sys.executable, "-c", script, path],
-        env={"OMP_NUM_THREADS": "3", "PYTHONPATH": ":".join(sys.path)},
+        env=child_environment(OMP_NUM_THREADS="3", OPENBLAS_NUM_THREADS="1", LD_PRELOAD=""),
     )
     expected = model(torch.ones(40, 32, 12, 12), {"scale": torch.ones(40, 1)})["scores"]
     assert_same(torch.tensor(json.loads(printed)), expected)
@@ -173,7 +174,10 @@ def test_bad_arguments(network):
         rushlight.load("missing.rush")
 
 
+@pytest.mark.posix
 def test_a_save_that_fails_leaves_the_old_file(network, tmp_path):
+    import resource
+
     (path := tmp_path / "a").write_bytes(b"old")
     run, limit = rushlight.load(network[1]), resource.getrlimit(resource.RLIMIT_FSIZE)
     assert signal.getsignal(signal.SIGXFSZ) == signal.SIG_IGN
@@ -203,6 +207,7 @@ def test_other_libraries_tensors_numbers_and_named_tuples(tmp_path):
     assert {key: x.tolist() for key, x in found.items()} == {"low": [0.5, 1], "high": [1, 7]}
 
 
+@pytest.mark.posix
 def test_a_save_keeps_permissions_and_links_and_replaces_only_files(tmp_path):
     run, path, link = rushlight.load(VERSION_1), tmp_path / "a", tmp_path / "link"
     path.touch(0o600)

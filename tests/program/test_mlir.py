@@ -22,7 +22,9 @@ def saved(program, folder, dialect):
     program.save_mlir(folder / "model.mlir", dialect)
     with safetensors.safe_open(folder / "model.safetensors", "np") as file:
         names = json.loads(file.metadata()["arguments"])
-        return (folder / "model.mlir").read_text(), {name: file.get_tensor(name) for name in names}
+        return (folder / "model.mlir").read_text("utf-8"), {
+            name: file.get_tensor(name) for name in names
+        }
 
 
 def test_state_comes_before_weights_which_keep_their_names(dialect, tmp_path):
@@ -51,7 +53,7 @@ def test_a_failed_save_leaves_the_old_files(tmp_path):
     for target in (path, tmp_path / "missing" / "a.mlir", tmp_path / "b.safetensors"):
         with pytest.raises(rushlight.InputError, match=target.stem):
             program.save_mlir(target, "linalg")
-    assert path.read_text() == "old" and len(list(tmp_path.iterdir())) == 2
+    assert path.read_text("utf-8") == "old" and len(list(tmp_path.iterdir())) == 2
 
 
 def test_only_rushlights_own_weights_are_replaced(tmp_path):

@@ -4,34 +4,71 @@ Those for Arm need Debian's qemu-user, gcc-aarch64-linux-gnu and libc6-dev-arm64
 """
 
 import subprocess
+from typing import NamedTuple
 
 import numpy as np
 import pytest
 import torch
 from harness import assert_same
+from systems import CI, MINGW
 from torch._higher_order_ops import while_loop
 from torch.export import Dim
 
 import rushlight
 
-HOST = None, ["cc"], []
-ARM = "cortex-a72", ["aarch64-linux-gnu-gcc"], ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]
+FLAGS = "-std=c99 -Wall -Wextra -pedantic -Werror"
+LINK = "main.o model.o -Wl,--fatal-warnings -o main.exe"
+QEMU = "qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"
+MINGW_LIBRARIES = "crt2.o libmingw32.a libgcc.a libmingwex.a libmsvcrt.a libkernel32.a"
 PRELUDE = """#include <assert.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include "model.h"
+#ifdef _WIN32
+#include <fcntl.h>
+#include <io.h>
+#define BINARY(stream) _setmode(stream, _O_BINARY)
+#else
+#define BINARY(stream)
+#endif
 """
 
 
-def output_of(program, main, folder, tools=HOST, given=b""):
-    cpu, compiler, runner = tools
-    program.save_object(folder / "model.o", cpu)
-    (folder / "main.c").write_text(f"{PRELUDE}int main(void) {{{main}}}")
-    flags = "-std=c99 -Wall -Wextra -pedantic -Werror -Wl,--fatal-warnings"
-    build = [*compiler, *flags.split(), "main.c", "model.o", "-lm", "-lpthread", "-o", "main"]
-    subprocess.run(build, cwd=folder, check=True)
-    return subprocess.check_output([*runner, folder / "main"], input=given)
+class Tools(NamedTuple):
+    cpu: str | None
+    compiler: str
+    runner: tuple = ()
+    linker: str | None = None
+
+    def link(self):
+        if self.linker is None:
+            return [self.compiler, *LINK.split(), *["-lm", "-lpthread"] * (self.compiler != MINGW)]
+        asked = ([self.compiler, f"-print-file-name={x}"] for x in MINGW_LIBRARIES.split())
+        libraries = (subprocess.check_output(x, text=True).strip() for x in asked)
+        return [self.linker, "-lldmingw", "-WX", "-out:main.exe", "main.o", "model.o", *libraries]
+
+
+COFF = Tools("x86-64-v3-windows", MINGW, (CI / "wine",))
+TOOLS = [
+    pytest.param(Tools(None, "cc"), id="host", marks=pytest.mark.posix),
+    pytest.param(COFF, id="mingw", marks=pytest.mark.wine),
+    pytest.param(COFF._replace(linker="lld-link"), id="lld-link", marks=pytest.mark.wine),
+]
+ARM = pytest.param(
+    Tools("cortex-a72", "aarch64-linux-gnu-gcc", QEMU),
+    id="arm",
+    marks=[pytest.mark.slow, pytest.mark.linux],
+)
+with_each_toolchain = pytest.mark.parametrize("tools", TOOLS)
+
+
+def output_of(program, main, folder, tools, given=b""):
+    program.save_object(folder / "model.o", tools.cpu)
+    (folder / "main.c").write_text(f"{PRELUDE}int main(void) {{BINARY(0); BINARY(1); {main}}}")
+    for command in [tools.compiler, *FLAGS.split(), "-c", "main.c"], tools.link():
+        subprocess.run(command, cwd=folder, check=True)
+    return subprocess.check_output([*tools.runner, folder / "main.exe"], input=given, timeout=300)
 
 
 class Network(torch.nn.Module):
@@ -46,9 +83,7 @@ class Network(torch.nn.Module):
         }
 
 
-@pytest.mark.parametrize(
-    "tools", [pytest.param(HOST, id="host"), pytest.param(ARM, id="arm", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("tools", [*TOOLS, ARM])
 def test_a_network_at_two_sizes(tools, tmp_path):
     model, inputs = Network().eval(), [torch.randn(n, 16, 12, 12) for n in (2, 7)]
     program = rushlight.export(model, (inputs[0],), dynamic_shapes=[{0: Dim("batch", max=9)}])
@@ -74,7 +109,8 @@ def test_a_network_at_two_sizes(tools, tmp_path):
     assert_same(found, model(x)["tokens"].detach())
 
 
-def test_state_writes_errors_and_names_that_stay_text(tmp_path):
+@with_each_toolchain
+def test_state_writes_errors_and_names_that_stay_text(tools, tmp_path):
     name = '"*/ é <x> ??/'
 
     class Counter(torch.nn.Module):
@@ -98,7 +134,9 @@ def test_state_writes_errors_and_names_that_stay_text(tmp_path):
       index = 3;
       puts(model_run(&index, &count, &found, state, NULL, 0, 1));
     """
-    assert output_of(program, main, tmp_path).startswith(b"22 1, 24 2, 22 3, index is out of")
+    assert output_of(program, main, tmp_path, tools).startswith(
+        b"22 1, 24 2, 22 3, index is out of"
+    )
 
 
 def test_what_needs_python_is_refused_by_name(tmp_path):
@@ -110,7 +148,8 @@ def test_what_needs_python_is_refused_by_name(tmp_path):
     assert not [*tmp_path.iterdir()]
 
 
-def test_integer_arguments_are_named_among_the_sizes(tmp_path):
+@with_each_toolchain
+def test_integer_arguments_are_named_among_the_sizes(tools, tmp_path):
     shapes = None, Dim.DYNAMIC, Dim.DYNAMIC
     program = rushlight.export(
         lambda x, low, high: x * low + high, (torch.ones(1), 3, 4), dynamic_shapes=shapes
@@ -121,10 +160,11 @@ def test_integer_arguments_are_named_among_the_sizes(tmp_path):
       assert(!model_run(&sizes, &x, &y, NULL, 0, 1));
       printf("%g", y);
     """
-    assert output_of(program, main, tmp_path) == b"17"
+    assert output_of(program, main, tmp_path, tools) == b"17"
 
 
-def test_loops_and_branches_are_native_code(tmp_path):
+@with_each_toolchain
+def test_loops_and_branches_are_native_code(tools, tmp_path):
     def collatz(start):
         def step(n, count):
             return torch.cond(n % 2 == 0, lambda n: n // 2, lambda n: 3 * n + 1, (n,)), count + 1
@@ -136,7 +176,7 @@ def test_loops_and_branches_are_native_code(tmp_path):
       assert(!model_run(&start, &count, NULL, 0, 1));
       printf("%d", (int)count);
     """
-    assert output_of(rushlight.export(collatz, (torch.tensor(6),)), main, tmp_path) == b"111"
+    assert output_of(rushlight.export(collatz, (torch.tensor(6),)), main, tmp_path, tools) == b"111"
 
 
 def test_only_rushlights_own_header_is_replaced(tmp_path):

@@ -99,6 +99,7 @@ def test_it_compiles_to_c(scheme, tmp_path):
     np.testing.assert_allclose(got.reshape(3, 32), small.compile()(x), rtol=1e-6, atol=1e-6)
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("scheme", ERRORS)
 def test_on_the_triton_target(scheme):
     model = nn.Sequential(nn.Conv1d(8, 16, 3, padding=1), nn.Flatten(), nn.Linear(64, 16)).eval()
@@ -247,7 +248,7 @@ def test_verify_and_explain_give_the_error_by_layer(language, tmp_path):
     assert all(0 < x.weight_error < 0.02 and 0 < x.input_error < 0.02 for x in verdict.layers)
     explanation = rushlight.explain(program.quantize("w4"), (ids,))
     explanation.save_html(page := tmp_path / "page.html")
-    for text in (str(verdict), str(explanation), page.read_text()):
+    for text in (str(verdict), str(explanation), page.read_text("utf-8")):
         assert "up.weight" in text and "Their error" in text
     assert len(explanation.to_dict()["layers"]) == len(verdict.layers) == 4
 

@@ -48,11 +48,11 @@ def test_a_graphs_text_is_compiled_saved_and_exported(tmp_path):
     format_1 = Path(__file__).parents[1] / "saved/format-1/relu.rush"
     command = [sys.executable, "-c", SCRIPT, format_1]
     assert "came from PyTorch" in subprocess.check_output(command, cwd=tmp_path, text=True)
-    assert "a_run(" in (tmp_path / "a.h").read_text()
+    assert "a_run(" in (tmp_path / "a.h").read_text("utf-8")
     for dialect in "linalg", "stablehlo":
         for suffix in "mlir", "txt":
             text, args = (
-                (tmp_path / f"{dialect}.{suffix}").read_text(),
+                (tmp_path / f"{dialect}.{suffix}").read_text("utf-8"),
                 torch.randn(48, 32).split(16),
             )
             check_text(text, dialect, lambda x, w: (x @ w).abs(), (args[0], args[1].T.contiguous()))

@@ -5,6 +5,7 @@ import os
 import pytest
 import torch
 from harness import Compiled, assert_same
+from systems import WINDOWS, let_others_write
 from torch import nn
 
 import rushlight
@@ -32,7 +33,7 @@ def test_a_hit_has_its_constants_checks_and_extern_calls(folder, loop_programs):
         with pytest.raises(IndexError):
             compiled(args[0], args[1] + 4)
     assert len(loop_programs) == len(list(folder.iterdir())) == 1
-    assert folder.stat().st_mode & 0o777 == 0o700
+    assert WINDOWS or folder.stat().st_mode & 0o777 == 0o700
 
 
 def test_graphs_that_differ_only_in_a_long_constant_do_not_share_an_entry(folder):
@@ -49,7 +50,8 @@ def test_harm_costs_a_compilation_and_nothing_else(folder, loop_programs, harm):
     data = entry.read_bytes()
     damaged = {"empty": b"", "cut": data[:-9], "flipped": data[:-1] + bytes([data[-1] ^ 1])}
     entry.write_bytes(damaged.get(harm, data))
-    folder.chmod(0o777 if harm == "shared folder" else 0o700)
+    if harm == "shared folder":
+        let_others_write(folder)
     assert_same(Compiled(lambda x: x.exp())(x), x.exp())
     assert len(loop_programs) == 2
 

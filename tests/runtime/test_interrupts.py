@@ -8,6 +8,7 @@ import torch
 from exporting import export_dynamic
 from graphs import compile_for_cpu, graph_of, row_major, tensor
 from harness import Compiled, assert_same
+from systems import SPARE_SIGNAL
 
 import rushlight
 from rushlight import lazy, ops
@@ -52,7 +53,7 @@ def test_a_kernel_that_writes_to_an_input_does_not_pause_halfway(threads):
 @pytest.fixture
 def signalling(monkeypatch):
     """Has a signal with this handler arrive at the first pause. Gives a list of the later ones."""
-    rest, number = native.NativeGraph._rest, signal.SIGUSR1
+    rest, number = native.NativeGraph._rest, SPARE_SIGNAL
     inherited = signal.getsignal(number)
 
     def arrange(handler):
@@ -128,17 +129,17 @@ def test_a_handler_may_read_lazy_tensors(signalling):
 
 def test_a_handlers_exception_passes_through_the_compiler(monkeypatch):
     def once(*_):
-        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+        signal.signal(SPARE_SIGNAL, signal.SIG_IGN)
         raise TimeoutError
 
-    inherited = signal.signal(signal.SIGUSR1, once)
+    inherited = signal.signal(SPARE_SIGNAL, once)
     try:
         op = torch.ops.aten.tan.default
-        monkeypatch.setitem(RULES, op, lambda *_: signal.raise_signal(signal.SIGUSR1))
+        monkeypatch.setitem(RULES, op, lambda *_: signal.raise_signal(SPARE_SIGNAL))
         with pytest.raises(TimeoutError):
             rushlight.export(torch.tan, (torch.ones(3),))
     finally:
-        signal.signal(signal.SIGUSR1, inherited)
+        signal.signal(SPARE_SIGNAL, inherited)
 
 
 def test_handlers_wait_until_pytorchs_modes_are_switched_off(signalling, monkeypatch):
@@ -148,7 +149,7 @@ def test_handlers_wait_until_pytorchs_modes_are_switched_off(signalling, monkeyp
     fake_tensor = Recorder._fake_tensor
     signalling(handler)
     monkeypatch.setattr(
-        Recorder, "_fake_tensor", lambda *x: signal.raise_signal(signal.SIGUSR1) or fake_tensor(*x)
+        Recorder, "_fake_tensor", lambda *x: signal.raise_signal(SPARE_SIGNAL) or fake_tensor(*x)
     )
     for trace in (torch.ones(3, 29).to("lazy").tan, lambda: export_dynamic(long, (torch.eye(3),))):
         with pytest.raises(TimeoutError, match=r"^Tensor$"):

@@ -1,7 +1,5 @@
 import mmap
 import multiprocessing
-import os
-import platform
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +9,7 @@ import pytest
 import torch
 from graphs import compile_for_cpu, graph_of, row_major, run, tensor
 from harness import Compiled, assert_same
+from systems import thread_ids
 
 import rushlight
 from rushlight import ops
@@ -55,6 +54,7 @@ def test_calls_from_many_threads_at_once(cube):
         assert all(pool.map(cube, [5, 90, 33, 150] * 6))
 
 
+@pytest.mark.posix
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_forked_child_does_not_wait_for_its_parents_threads(cube):
     assert cube(200)
@@ -78,6 +78,7 @@ def test_an_arena_that_cannot_be_had_raises(cube):
     assert cube(20)
 
 
+@pytest.mark.posix
 def test_code_links_when_the_address_space_is_in_fragments():
     x, reserved = tensor(40), []
     graph = graph_of([x], [ops.exp(x)])
@@ -105,7 +106,7 @@ def test_no_memory_for_the_code_is_a_memory_error_and_passes(monkeypatch):
         assert_same(compiled(x), x.exp() + 1)
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="the code is for an old x86")
+@pytest.mark.skipif(not linking.TRIPLE.startswith("x86"), reason="the code is for an old x86")
 def test_float16_on_a_processor_without_f16c(monkeypatch):
     monkeypatch.setattr(machine, "host", lambda: named("x86-64-v2"))
     halves = torch.arange(-(1 << 15), 1 << 15).short().view(torch.float16)
@@ -124,17 +125,18 @@ def test_float16_on_a_processor_without_f16c(monkeypatch):
             assert torch.equal(ours.signbit() | ours.isnan(), theirs.signbit() | theirs.isnan())
 
 
+@pytest.mark.posix
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_without_openmp_the_threads_last_and_sleep_and_serve_several_callers(cube):
     def child():
         assert cube(200, 1)  # NumPy starts its own threads.
-        others = len(os.listdir("/proc/self/task"))
+        others = len(thread_ids())
         assert cube(200, 3)
-        tasks = set(os.listdir("/proc/self/task"))
+        tasks = thread_ids()
         for pause in (0, 0.05, 0, 0.001):
             time.sleep(pause)
             assert cube(150, 3)
-        assert len(tasks) == others + 2 and tasks == set(os.listdir("/proc/self/task"))
+        assert len(tasks) == others + 2 and tasks == thread_ids()
         with ThreadPoolExecutor(4) as pool:
             assert all(pool.map(cube, [90, 150, 120] * 40))
 

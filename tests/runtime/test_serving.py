@@ -5,13 +5,13 @@ import multiprocessing
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from exporting import export_dynamic
 from harness import assert_same
+from systems import resident_bytes
 
 import rushlight
 from rushlight.support import files
@@ -44,6 +44,7 @@ def test_eight_threads_at_different_sizes(served):
         assert_same(results, [*map(model, inputs)])
 
 
+@pytest.mark.posix
 def test_a_forked_child(served):
     (model, *runs), x = served, torch.randn(4, 70, 32)
     expected = model(x).numpy()
@@ -56,6 +57,7 @@ def test_a_forked_child(served):
     assert in_a_child(agree) == 0
 
 
+@pytest.mark.posix
 def test_a_kill_during_a_save_leaves_the_old_file(served, tmp_path):
     (path := tmp_path / "a").write_bytes(b"old")
 
@@ -71,7 +73,7 @@ def growth(work, rounds):
 
     def resident():
         gc.collect()
-        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+        return resident_bytes()
 
     for k in range(rounds // 5):
         work(k)

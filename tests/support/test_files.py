@@ -3,7 +3,6 @@
 import errno
 import mmap
 import os
-import signal
 import stat
 import subprocess
 import sys
@@ -15,6 +14,7 @@ import numpy as np
 import pytest
 import torch
 from saved.programs import RELU as SAVED
+from systems import WINDOWS
 
 import rushlight
 from rushlight.runtime import cache
@@ -48,7 +48,7 @@ def write(path, text):
 
 
 def contents(folder):
-    return {x.name: x.read_text() for x in folder.iterdir()}
+    return {x.name: x.read_text("utf-8") for x in folder.iterdir()}
 
 
 def test_a_save_removes_what_a_killed_one_left_and_spares_a_live_one(tmp_path):
@@ -57,7 +57,7 @@ def test_a_save_removes_what_a_killed_one_left_and_spares_a_live_one(tmp_path):
         (tmp_path / name).write_text(text)
     with paused_writer(tmp_path / "live") as live, paused_writer(tmp_path / "a") as killed:
         killed.kill()
-        assert killed.wait() == -signal.SIGKILL and len([*tmp_path.glob(".rush*.partial")]) == 2
+        assert killed.wait() and len([*tmp_path.glob(".rush*.partial")]) == 2
         write(tmp_path / "b", "new")
     assert live.returncode == 0
     assert contents(tmp_path) == mine | {"b": "new", "live": "theirs"}
@@ -112,9 +112,11 @@ def test_a_saved_executable_is_synced_and_then_its_folder(tmp_path, monkeypatch)
     synced, path = [], tmp_path / "a.rush"
     monkeypatch.setattr(os, "fsync", lambda x: synced.append((os.fstat(x).st_ino, path.exists())))
     rushlight.load(SAVED).save(path)
-    assert synced == [(path.stat().st_ino, False), (tmp_path.stat().st_ino, True)]
+    folder = [] if WINDOWS else [(tmp_path.stat().st_ino, True)]  # Windows opens no folder.
+    assert synced == [(path.stat().st_ino, False), *folder]
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("umask", [0o022, 0o007])
 def test_new_files_follow_the_umask_and_replaced_ones_keep_their_mode(tmp_path, monkeypatch, umask):
     monkeypatch.setenv("RUSHLIGHT_DUMP", str(tmp_path / "dump"))
@@ -144,7 +146,8 @@ def raising(error):
     ("owner", "name", "action"),
     [
         (os, "listdir", lambda x: write(x / "a", "a")),
-        (os, "lstat", lambda x: write(x / "a", "a")),
+        (os.path, "realpath", lambda x: write(x / "a", "a")),
+        pytest.param(os, "lstat", lambda x: write(x / "a", "a"), marks=pytest.mark.posix),
         (os, "replace", lambda x: write(x / "a", "a")),
         (system, "lock", lambda x: write(x / "a", "a")),
         (Path, "unlink", lambda x: write(x / "a", "a")),
@@ -175,7 +178,7 @@ def test_a_timeout_that_the_caller_is_handling_is_not_raised_again(tmp_path):
         with pytest.raises(rushlight.InputError, match="cannot read"):
             read_arrays(path)
         write(path, "new")
-    assert path.read_text() == "new"
+    assert path.read_text("utf-8") == "new"
 
 
 def test_a_mapping_that_finds_no_memory_is_a_memory_error(monkeypatch):
@@ -190,7 +193,8 @@ def test_no_writer_takes_a_folder_or_a_stream_for_a_file(tmp_path):
     savers.append(rushlight.explain(program, (torch.ones(2),)).save_html)
     with (tmp_path / "log").open("w") as log:
         for save in savers:
-            for name in (f"{tmp_path}/out/", f"{tmp_path}/out/.", f"/dev/fd/{log.fileno()}"):
+            stream = "NUL" if WINDOWS else f"/dev/fd/{log.fileno()}"
+            for name in (f"{tmp_path}/out/", f"{tmp_path}/out/.", stream):
                 with pytest.raises(rushlight.InputError, match="name a file"):
                     save(name)
         log.write("mine")

@@ -8,6 +8,7 @@ import safetensors.numpy
 import safetensors.torch
 import torch
 from click.testing import CliRunner
+from systems import LINUX
 
 import rushlight
 from rushlight.tools.command import main
@@ -61,9 +62,9 @@ def test_verify():
 
 def test_export_and_opt(folder):
     run("export", "a.pt2", "-d", "stablehlo", "-o", "a.mlir")
-    assert "stablehlo.exponential" in (folder / "a.mlir").read_text()
+    assert "stablehlo.exponential" in (folder / "a.mlir").read_text("utf-8")
     run("export", "a.pt2", "-d", "graph", "-o", "a.txt")
-    assert run("opt", "a.txt") == (folder / "a.txt").read_text()
+    assert run("opt", "a.txt") == (folder / "a.txt").read_text("utf-8")
     assert "softmax(" in run("opt", "a.txt") and "softmax(" not in run(
         "opt", "a.txt", "-p", "expand"
     )
@@ -98,18 +99,18 @@ def test_the_cache(monkeypatch, tmp_path):
 def test_explain_and_an_object_file(folder):
     facts = json.loads(run("explain", "a.pt2", "--html", "a.html", "--json"))
     assert "reduction" in [step["kind"] for step in facts["graphs"][0]["steps"]]
-    assert "softmax" in (folder / "a.html").read_text()
+    assert "softmax" in (folder / "a.html").read_text("utf-8")
     run("compile", "a.pt2", "-o", "arm.o", "--cpu", "neoverse-n1")
     assert (folder / "arm.o").read_bytes()[18] == 183  # ELF's number for aarch64.
-    assert "arm_run(" in (folder / "arm.h").read_text()
+    assert "arm_run(" in (folder / "arm.h").read_text("utf-8")
 
 
 def test_doctor_tries_every_way_in_and_every_target():
     report = json.loads(run("doctor", "--json"))
-    assert {"torch.compile", "lazy tensors", "cpu", "iree", "triton target"} < report[
-        "checks"
-    ].keys()
-    assert set(report["checks"].values()) == {"ok"} and "omp" in report["threads"]
+    checks = report["checks"]
+    assert {"torch.compile", "lazy tensors", "cpu", "iree", "triton target"} < checks.keys()
+    assert LINUX or checks.pop("triton target").startswith("not tried")
+    assert set(checks.values()) == {"ok"} and "omp" in report["threads"]
 
 
 @pytest.mark.slow
@@ -136,7 +137,7 @@ def test_bad_files_get_one_line_and_a_custom_op_can_be_imported(folder):
         x for x in done.stderr.splitlines() if "arning" not in x and "frombuffer" not in x
     ]
     assert "not a .pt2 file" in junk and "needs the op mine.op" in custom
-    assert '@"mine.op"' in (folder / "b").read_text()
+    assert '@"mine.op"' in (folder / "b").read_text("utf-8")
 
 
 def test_odd_tensor_files():

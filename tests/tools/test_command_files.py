@@ -12,6 +12,7 @@ import pytest
 import safetensors.numpy
 import torch
 from click.testing import CliRunner
+from systems import WINDOWS
 from torch import nn
 
 import rushlight
@@ -97,6 +98,10 @@ def test_a_file_that_was_not_named_is_not_replaced(no_work):
     refused("export model.pt2 -d linalg -o model.mlir", "model.safetensors", "--inline-weights")
     Path("model.h").write_text("/* Calls the model, compiled by Rushlight for us. */\n")
     refused("compile model.pt2 -o model.o", "model.h", "another name")
+
+
+@pytest.mark.posix
+def test_a_header_that_links_to_its_object_file_is_refused(no_work):
     Path("link.h").symlink_to("link.o")
     refused("compile model.pt2 -o link.o", "link.h")
 
@@ -114,10 +119,14 @@ def test_a_file_that_was_not_named_is_not_replaced(no_work):
     ],
 )
 def test_no_input_is_replaced(no_work, line, source):
-    os.symlink(source, "soft.npz")
     os.link(source, "hard.npz")
-    os.symlink(".", "here")
-    for name in (source, f"here/{source}", os.path.abspath(source), "soft.npz", "hard.npz"):
+    if WINDOWS:  # Few of its users may make symbolic links.
+        aliases = source.upper(), f"{source}."
+    else:
+        os.symlink(source, "soft.npz")
+        os.symlink(".", "here")
+        aliases = f"here/{source}", "soft.npz"
+    for name in (source, os.path.abspath(source), "hard.npz", *aliases):
         refused(f"{line} {name}", f"is the input {source}", "another name")
 
 
@@ -290,6 +299,7 @@ def test_another_formats_extension_is_written_with_a_note(line, remedy):
     assert os.path.getsize(line.split()[-1])
 
 
+@pytest.mark.linux
 def test_a_stream_is_refused_and_its_file_is_kept(no_work):
     with open("log.txt", "w") as log:
         os.symlink(f"/dev/fd/{log.fileno()}", "link")
@@ -301,7 +311,7 @@ def test_a_stream_is_refused_and_its_file_is_kept(no_work):
         ):
             assert "names no file" in invoke(f"export model.pt2 -d graph -o {name}", code=2).stderr
         log.write("mine")
-    assert Path("log.txt").read_text() == "mine"
+    assert Path("log.txt").read_text("utf-8") == "mine"
 
 
 def test_an_edited_header_is_kept_and_the_first_releases_is_replaced():

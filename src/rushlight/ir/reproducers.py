@@ -36,7 +36,7 @@ def reported(error: BaseException, script: Sequence[str]) -> ReproducedError:
     try:
         folder = os.environ.get("RUSHLIGHT_DUMP") or None
         handle, path = tempfile.mkstemp(".py", "rushlight-bug-", folder)
-        with open(handle, "w", encoding="ascii") as file:
+        with open(handle, "w", encoding="ascii", newline="\n") as file:
             file.write("\n".join([f"# Rushlight failed with {problem[:200]!a}", *script, ""]))
         advice = f"To replay it, run:\n  {system.command_line([sys.executable, path])}"
     except OSError as refusal:

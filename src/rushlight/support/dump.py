@@ -57,8 +57,8 @@ class Dump:
             content = result if isinstance(result, bytes) else f"{result}\n".encode()
             with _writing_to(self._folder.parent):
                 (self._folder / f"{stem}.{suffix}").write_bytes(content)
-                with (self._folder / "times.txt").open("a", encoding="utf-8") as times:
-                    times.write(f"{stem:<16}{seconds * 1e3:10.1f} ms\n")
+                with (self._folder / "times.txt").open("ab") as times:
+                    times.write(f"{stem:<16}{seconds * 1e3:10.1f} ms\n".encode())
             self._count += 1
         self._since = time.perf_counter()
         return result

@@ -34,15 +34,15 @@ def test_private_pytorch_is_used_in_compat_alone():
         r"\btorch(?!\.ops\.)(\.\w+)*\._(?!_)\w+|^ *from torch[\w.]* import .*\b_", re.MULTILINE
     )
     sources = Path(rushlight.__file__).parent.rglob("*.py")
-    assert {path.parent for path in sources if private.search(path.read_text())} == {PACKAGE}
+    assert {path.parent for path in sources if private.search(path.read_text("utf-8"))} == {PACKAGE}
 
 
 def test_every_name_in_compat_has_a_contract_here():
-    nodes = [x for path in PACKAGE.glob("*.py") for x in ast.parse(path.read_text()).body]
+    nodes = [x for path in PACKAGE.glob("*.py") for x in ast.parse(path.read_text("utf-8")).body]
     names = {x.name for x in nodes if isinstance(x, ast.FunctionDef | ast.ClassDef)}
     assigned = (y for x in nodes if isinstance(x, ast.Assign | ast.AnnAssign) for y in ast.walk(x))
     names |= {x.id for x in assigned if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)}
-    tested = set(re.findall(r"\b(?:compat|for_\w+)\.(\w+)", Path(__file__).read_text()))
+    tested = set(re.findall(r"\b(?:compat|for_\w+)\.(\w+)", Path(__file__).read_text("utf-8")))
     assert {name for name in names if not name.startswith("_")} - tested == set()
 
 
@@ -89,10 +89,10 @@ def test_a_rule_for_an_op_that_is_absent_is_unused():
 
 def test_no_op_is_absent_from_the_pinned_version():
     """Or a misspelt name would pass for one."""
-    pinned = re.search("^torch==(.*)", (PACKAGE.parents[4] / "constraints.txt").read_text(), re.M)[
-        1
-    ]
-    sources = "".join(path.read_text() for path in PACKAGE.parent.rglob("*.py"))
+    pinned = re.search(
+        "^torch==(.*)", (PACKAGE.parents[4] / "constraints.txt").read_text("utf-8"), re.M
+    )[1]
+    sources = "".join(path.read_text("utf-8") for path in PACKAGE.parent.rglob("*.py"))
     names = set(re.findall(r"\baten\.(\w+)", sources))
     absent = {name for name in names if isinstance(getattr(compat.aten, name), compat.Absent)}
     assert len(names) > 100 and (not absent or torch.__version__.split("+")[0] != pinned)

@@ -143,7 +143,7 @@ def test_a_llama_is_partitioned_over_two_devices(devices, tmp_path):
     split = [(None, "model") if re.search("(o|down)_proj", x) else ("model",) for x in names]
     specs = [spec if "_proj" in name else () for name, spec in zip(names, split, strict=True)]
     inline = program.to_mlir("stablehlo", **options), [], []
-    for text, further, layouts in inline, (path.read_text(), weights, specs):
+    for text, further, layouts in inline, (path.read_text("utf-8"), weights, specs):
         given = text, options["mesh"], [ids.numpy(), *further], [(), *layouts]
         (logits,), hlo = devices(xla_devices.on_mesh, *given)
         assert_same([*map(torch.tensor, logits)], [model(ids).logits.detach()] * 2)

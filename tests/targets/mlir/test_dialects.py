@@ -309,7 +309,7 @@ def test_ops_carry_their_source_lines_and_odd_names_stay_text(any_dialect, tmp_p
     path = tmp_path / 'a "b" \\ é.py'
     path.write_text("def function(given):\n    return next(iter(given.values())).exp()\n")
     scope, key = {}, 'x"\n) %0 <é>'
-    exec(compile(path.read_text(), path, "exec"), scope)
+    exec(compile(path.read_text("utf-8"), path, "exec"), scope)
     text = check_export(scope["function"], ({key: torch.randn(3)},), dialect=any_dialect)
     assert text.isascii() and r'a \22b\22 \5C \C3\A9.py":2:0' in text
 

@@ -233,7 +233,7 @@ def test_empty_tensors_are_left_out_of_the_signature_and_the_weights(tmp_path):
     args = randn((0, 3), (5, 3))
     with torch.no_grad():
         wanted = [*model(*args), model.total]
-    texts = (tmp_path / "m.mlir").read_text(), program.to_mlir("tosa", drop_empty=True)
+    texts = (tmp_path / "m.mlir").read_text("utf-8"), program.to_mlir("tosa", drop_empty=True)
     for text, further in zip(texts, ([*held.values()], [held["total"]]), strict=True):
         run = consumer(text, "tosa")
         assert_same(run_without_empty_tensors(run, args, further, like=wanted), wanted)

@@ -18,7 +18,7 @@ import pytest
 import torch
 
 ROOT = Path(__file__).parents[3]
-PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
 DEV = {re.split(r"\W", x)[0] for x in PROJECT["optional-dependencies"]["dev"]}
 ABSENT = DEV - {"mpmath", "triton"}  # PyTorch itself needs mpmath.
 
@@ -97,7 +97,7 @@ def outcomes(folder):
 
 
 def report(folder):
-    return (folder / "report.md").read_text()
+    return (folder / "report.md").read_text("utf-8")
 
 
 def wait_until(condition):
@@ -109,7 +109,7 @@ def wait_until(condition):
 
 def has_ended(pid):
     try:
-        return Path(f"/proc/{pid}/stat").read_text().split()[2] == "Z"
+        return Path(f"/proc/{pid}/stat").read_text("utf-8").split()[2] == "Z"
     except OSError:
         return True
 
@@ -205,7 +205,7 @@ gpu_report.load_cases = load_cases
     assert "Inductor: peak, GiB" in text and "FallbackWarning: PyTorch runs it" in text
     assert "Workloads measured: 2 of 3" in ending and "##" not in ending
     modes, *folders = zip(
-        *map(str.split, (tmp_path / "compiles").read_text().splitlines()), strict=True
+        *map(str.split, (tmp_path / "compiles").read_text("utf-8").splitlines()), strict=True
     )
     assert modes == ("default", "default", "reduce-overhead")  # The first is the start-up.
     assert [len(set(x)) for x in folders] == [3, 3]
@@ -272,7 +272,7 @@ def test_the_time_holds_and_no_process_is_left(fault, outcome, ending, start, tm
     assert start(f"only({fault})", "--seconds", "6").wait(15) == 1
     assert outcomes(tmp_path) == {"test/first": "passed", "test/fault": outcome}
     assert ending in report(tmp_path) and "## Not reached\n\ntest/last\n" in report(tmp_path)
-    wait_until(lambda: has_ended(int((tmp_path / "pid").read_text())))
+    wait_until(lambda: has_ended(int((tmp_path / "pid").read_text("utf-8"))))
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
@@ -283,7 +283,7 @@ def test_a_kill_loses_nothing(number, start, tmp_path):
     process.wait(15)
     last = "interrupted" if number == signal.SIGINT else "running"
     assert outcomes(tmp_path) == {"test/first": "passed", "test/fault": last}
-    wait_until(lambda: has_ended(int((tmp_path / "pid").read_text())))
+    wait_until(lambda: has_ended(int((tmp_path / "pid").read_text("utf-8"))))
 
 
 @pytest.mark.parametrize(

@@ -228,7 +228,8 @@ def test_explain_shows_each_choice(gpu, monkeypatch, tmp_path):
     }
     explanation.save_html(tmp_path / "page.html")
     assert all(
-        "since it is tiny" in x for x in (repr(explanation), (tmp_path / "page.html").read_text())
+        "since it is tiny" in x
+        for x in (repr(explanation), (tmp_path / "page.html").read_text("utf-8"))
     )
 
 

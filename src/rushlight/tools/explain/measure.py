@@ -53,7 +53,7 @@ class Explanation:
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Write one page, which needs no other file, with charts and each stage's IR."""
         with replacing(output_path(path)) as scratch:
-            scratch.write_text(page.html_of(self._facts), "ascii", "xmlcharrefreplace")
+            scratch.write_bytes(page.html_of(self._facts).encode("ascii", "xmlcharrefreplace"))
         warn_if_misnamed(Path(path), "a web page", ".html", stacklevel=2)
 
     def to_dict(self) -> dict[str, Any]:

@@ -272,8 +272,10 @@ def test_every_stage_is_dumped_with_its_time(tmp_path, monkeypatch):
     ]
     stems = [f"{k:02}-{stage}" for k, stage in enumerate(stages)]
     assert sorted(path.stem for path in folder.iterdir()) == [*stems, "times"]
-    assert [line.split()[0] for line in (folder / "times.txt").read_text().splitlines()] == stems
-    assert "softmax(%0" in (folder / "02-graph.txt").read_text()
+    assert [
+        line.split()[0] for line in (folder / "times.txt").read_text("utf-8").splitlines()
+    ] == stems
+    assert "softmax(%0" in (folder / "02-graph.txt").read_text("utf-8")
 
 
 def test_a_dump_folder_that_cannot_be_made(tmp_path, monkeypatch):
@@ -285,7 +287,7 @@ def test_a_dump_folder_that_cannot_be_made(tmp_path, monkeypatch):
 
 def test_the_demo_runs_with_no_compiler_and_no_import(tmp_path):
     demo = Path(__file__).parents[4] / "examples" / "demo.py"
-    assert "import rushlight" not in demo.read_text()
+    assert "import rushlight" not in demo.read_text("utf-8")
     environment = {k: v for k, v in os.environ.items() if k not in ("CC", "CXX")}
     environment |= {"PATH": str(tmp_path), "OMP_NUM_THREADS": "1"}
     done = subprocess.run([sys.executable, demo], env=environment, capture_output=True, text=True)

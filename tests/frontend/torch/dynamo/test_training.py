@@ -168,6 +168,7 @@ def in_each_process(rank, store):
     dist.destroy_process_group()
 
 
+@pytest.mark.linux
 @pytest.mark.slow
 def test_two_processes_train_as_in_eager_and_call_collectives_in_order(tmp_path):
     paths = os.pathsep.join(sys.path)

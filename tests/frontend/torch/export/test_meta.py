@@ -129,6 +129,7 @@ def test_a_write_to_overlapping_buffers_is_refused_as_on_the_cpu():
 
 
 @pytest.mark.slow
+@pytest.mark.linux
 def test_a_llama_of_seven_billion_weights_takes_under_two_gigabytes():
     script = """if True:
         import resource, torch, transformers, rushlight

@@ -4,12 +4,14 @@ import io
 import re
 import warnings
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
 import torch.nn.functional as F
+from systems import WINDOWS
 from torch import nn
 from torch.export.pt2_archive import _package
 
@@ -111,7 +113,8 @@ def test_damaged_weights_are_refused_and_a_file_without_crcs_loads(exported, con
 
 def test_no_output_replaces_the_source(content, tmp_path):
     (source := tmp_path / "a.pt2").write_bytes(content)
-    (tmp_path / "soft").symlink_to(source)
+    # Few of Windows' users may make symbolic links.
+    (Path.hardlink_to if WINDOWS else Path.symlink_to)(tmp_path / "soft", source)
     (tmp_path / "hard").hardlink_to(source)
     program = rushlight.export(source).specialize(torch.ones(2))
     savers = program.save_object, program.compile().save, lambda x: program.save_mlir(x, "tosa")

@@ -66,7 +66,7 @@ def follow(eager, name, step):
 def test_one_text_trains_under_a_changing_rate(name, dialect, tmp_path):
     eager = network()
     exported(eager, name).save_mlir(tmp_path / "step.mlir", dialect)
-    text = (tmp_path / "step.mlir").read_text()
+    text = (tmp_path / "step.mlir").read_text("utf-8")
     assert "f64" not in text
     with safe_open(tmp_path / "step.safetensors", "np") as file:
         held = {x: file.get_tensor(x) for x in json.loads(file.metadata()["arguments"])}
