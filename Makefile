@@ -30,6 +30,8 @@ lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/windows --follow-imports silent \
+		src/rushlight/support/platform/windows.py
 	$(BIN)/lint-imports
 
 # It asks the package index, so like the installs it runs again only when its inputs change.
@@ -51,6 +53,7 @@ test-long: $(VENV)/installed-dev $(TOSA)/installed .venv/torch-mlir/installed
 # Other platforms' builds of Python and PyTorch, under Wine and under qemu-user. See docs/versions.md.
 test-windows: .venv/windows/installed
 	OMP_WAIT_POLICY=passive .ci/windows-python -m pytest -q -n auto --maxprocesses 8 $(or $(ARGS),@tests/windows.txt)
+	$(if $(ARGS),,$(BIN)/pytest -q -m wine tests/support/test_wine.py tests/program/test_object_file.py)
 
 test-arm: .venv/arm/installed
 	OMP_WAIT_POLICY=passive .ci/arm-python -m pytest -q -n auto --maxprocesses 8 $(or $(ARGS),@tests/arm.txt)
@@ -163,12 +166,12 @@ FOREIGN_PYTHON = rm -rf $(@D) && micromamba create --quiet --yes --prefix $(CURD
 	--channel conda-forge --platform $(1) python=3.11
 FOREIGN_INSTALL = $(BIN)/uv pip install --quiet --system-certs --python $(BIN)/python \
 	--python-version 3.11 --python-platform $(1) --target $(@D)/$(2) --constraint constraints.txt \
-	--editable '.[generate]' expecttest hypothesis mpmath pytest pytest-xdist torchao
+	--editable '.[generate]' expecttest hypothesis mpmath psutil pytest pytest-xdist torchao
 
 .venv/windows/installed: $(VENV)/installed-dev
 	$(call APT_INSTALL,wine wine64 gcc-mingw-w64-x86-64-win32 lld)
 	$(call FOREIGN_PYTHON,win-64)
-	$(call FOREIGN_INSTALL,windows,Lib/site-packages)
+	$(call FOREIGN_INSTALL,windows,Lib/site-packages) peft examples/iree_target
 	x86_64-w64-mingw32-gcc -shared .ci/bcryptprimitives.c -o $(@D)/bcryptprimitives.dll
 	WINEPREFIX=$(CURDIR)/$(@D)/wine WINEDEBUG=-all WINEDLLOVERRIDES='mscoree=;mshtml=' wine winecfg -v win10
 	touch $@

@@ -2,6 +2,7 @@ import gc
 import os
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 os.environ.setdefault("TRITON_INTERPRET", "1")  # Before PyTorch imports Triton.
@@ -32,7 +33,9 @@ ONLY_ON_LINUX = [
     "targets/cpu/test_aarch64.py",  # qemu-user
     "targets/triton",
 ]
-collect_ignore = [] if LINUX else ONLY_ON_LINUX
+LACKS_XLA = not LINUX and not find_spec("jax")
+"""`make test-windows` installs no JAX, which crashes Wine 8."""
+collect_ignore = ONLY_ON_LINUX * (not LINUX) + ["targets/mlir/test_stablehlo.py"] * LACKS_XLA
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -57,6 +60,8 @@ def pytest_runtest_setup(item):
 def pytest_configure():
     if not LINUX:
         consumers.tosa_tool = lambda *_, **__: pytest.skip("TOSA's tools are set up on Linux alone")
+    if LACKS_XLA:
+        consumers.xla = lambda _: pytest.skip("JAX is not installed")
 
 
 def pytest_collection_finish():

@@ -1,5 +1,5 @@
-"""Makes a crash end the process. Wine would start a debugger, and hang if that crashes too."""
+"""Makes a crash end the process. Wine would start a debugger, and hang if the heap is damaged."""
 
-import msvcrt
+import ctypes
 
-msvcrt.SetErrorMode(msvcrt.SEM_NOGPFAULTERRORBOX)
+ctypes.WinDLL("kernel32").SetUnhandledExceptionFilter(ctypes.CDLL("ucrtbase").abort)

@@ -94,7 +94,8 @@ def test_a_writer_that_is_swept_before_it_locks_starts_again(tmp_path, monkeypat
     with replacing(tmp_path / "a") as new:
         scratch.sweep(tmp_path)
         new.write_text("new")
-    assert len(names) == 2 and contents(tmp_path) == {"a": "new"}
+    # Windows may put off a removal until the file is closed, and then the first lock serves.
+    assert (WINDOWS or len(names) == 2) and contents(tmp_path) == {"a": "new"}
 
 
 def test_without_locks_saves_work_and_sweep_nothing(tmp_path, monkeypatch):
@@ -151,7 +152,7 @@ def raising(error):
         (os, "replace", lambda x: write(x / "a", "a")),
         (system, "lock", lambda x: write(x / "a", "a")),
         (Path, "unlink", lambda x: write(x / "a", "a")),
-        (Path, "open", lambda x: format_of(SAVED)),
+        (system, "opener", lambda x: format_of(SAVED)),
         (zipfile, "_EndRecData", lambda x: format_of(x / "x.npz")),
         (zipfile, "_EndRecData", lambda x: read_arrays(x / "x.npz")),
         (np, "load", lambda x: read_arrays(x / "x.npz")),

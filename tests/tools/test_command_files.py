@@ -157,6 +157,7 @@ def test_an_output_must_name_a_file(no_work, name):
         ("export model.pt2 -d linalg -o m.mlir", ["m.mlir", "m.safetensors"]),
         ("export model.pt2 -d linalg -o m.mlir --inline-weights", ["m.mlir"]),
         ("compile model.pt2 -o m.O", ["m.O", "m.h"]),
+        ("compile model.pt2 -o m.obj", ["m.obj", "m.h"]),
         ("compile model.pt2 -o m", ["m"]),
         ("run model.rush x.npy -o m.npz", ["m.npz"]),
         ("explain model.pt2 --html m.html", ["m.html"]),
@@ -286,7 +287,7 @@ def test_the_library_saves_an_executable_over_its_own_file_and_warns_of_a_mislea
 @pytest.mark.parametrize(
     ("line", "remedy"),
     [
-        *((f"compile model.pt2 -o m.{x}", "in .rush") for x in ("pt", "pt2", "obj", "c")),
+        *((f"compile model.pt2 -o m.{x}", "in .rush") for x in ("pt", "pt2", "c")),
         ("export model.pt2 -d graph -o m.mlir", "in .txt"),
         ("export model.pt2 -d tosa -o m.onnx", "in .mlir"),
         ("export model.pt2 -d tosa --inline-weights -o m.so", "in .mlir"),

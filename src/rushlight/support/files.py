@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import os
-import re
 import stat
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -14,8 +13,6 @@ from rushlight.support.formats import Format, format_of
 from rushlight.support.platform import system
 from rushlight.support.scratch import scratch_folder, sweep
 
-_DESCRIPTORS = re.compile(r"/dev/fd|/proc/\d+(/task/\d+)?/fd")
-"""The folders that list a process's open files."""
 _MOST_LINKS = 40
 
 
@@ -35,9 +32,9 @@ def _links(path: Path) -> Iterator[Path]:
 
 
 def is_stream(path: Path) -> bool:
-    """Whether a path stands for an open file descriptor, as /dev/stdout does."""
+    """Whether a path stands for an open file descriptor or a device, as /dev/stdout and CON do."""
     with oserrors.suppressed():
-        return any(_DESCRIPTORS.fullmatch(str(x.parent)) for x in _links(path))
+        return system.names_a_stream(path) or any(map(system.names_a_stream, _links(path)))
     return False
 
 
@@ -57,6 +54,14 @@ def _writing(path: Path) -> Iterator[Path]:
         raise InputError(f"cannot write {path}: {oserrors.reason(error)}") from None
 
 
+def _mode(path: Path) -> int | None:
+    """From one look, since a file that Windows is replacing may be absent for a moment."""
+    try:
+        return path.stat().st_mode
+    except FileNotFoundError:
+        return None
+
+
 def is_same(first: Path, second: Path) -> bool:
     """Whether two paths lead to one file, which need not exist yet."""
     with oserrors.suppressed():
@@ -71,12 +76,14 @@ def check_output(path: Path, inputs: Iterable[Path] = ()) -> None:
 
     No .pt2 file is replaced: Rushlight writes none, so it is some program's source.
     """
+    if is_stream(path):
+        raise InputError(
+            f"cannot write {path}: it is an open stream, and only files are written; name a file"
+        )
     with _writing(path) as real:
-        if is_stream(path):
-            problem = "it is an open stream, and only files are written; name a file"
-        elif real.is_dir():
+        if real.is_dir():
             problem = "it is a folder; name a file in it"
-        elif real.exists() and not real.is_file():
+        elif not stat.S_ISREG(_mode(real) or stat.S_IFREG):
             problem = "it is no ordinary file"
         elif source := next((x for x in inputs if is_same(path, x)), None):
             problem = f"it is the input {source}; choose another name for the output"
@@ -127,7 +134,7 @@ def replacing(path: Path, durable: bool = False) -> Iterator[Path]:
         with scratch_folder(real.parent) as folder:
             scratch = folder / "new"
             scratch.touch()
-            mode = stat.S_IMODE((real if real.exists() else scratch).stat().st_mode)
+            mode = stat.S_IMODE(_mode(real) or scratch.stat().st_mode)
             yield scratch
             if durable:
                 _sync(scratch, os.O_RDWR)

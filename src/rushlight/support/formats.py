@@ -7,6 +7,7 @@ import zipfile
 from pathlib import Path
 
 from rushlight.support import oserrors
+from rushlight.support.platform import system
 
 EXECUTABLE_MAGIC = b"\x89RUSH\r\n\x1a"
 
@@ -51,7 +52,7 @@ def format_of(path: Path) -> Format | None:
     try:
         if not path.is_file():
             return Format.FOLDER if path.is_dir() else None
-        with path.open("rb") as file:
+        with open(path, "rb", opener=system.opener) as file:
             start = file.read(32)
         if not start.startswith(b"PK\3\4"):
             return next((x for mark, x in _STARTS.items() if re.match(mark, start, re.S)), None)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -77,6 +78,10 @@ class System(ABC):
     def is_private(self, folder: Path) -> bool:
         """Whether a folder, which is no link, is this user's, and no other can write to it."""
 
+    def names_a_stream(self, path: Path) -> bool:
+        """By its name alone. These folders list a process's open files."""
+        return bool(re.fullmatch(r"/dev/fd|/proc/\d+(/task/\d+)?/fd", str(path.parent)))
+
     def opener(self, path: str, flags: int) -> int:
         """For `open`. The file may be renamed or removed while it is open or mapped."""
         return os.open(path, flags, 0o666)
@@ -94,4 +99,4 @@ class System(ABC):
         """A command for a user to paste into a shell."""
 
     def use_utf8(self) -> None:  # noqa: B027
-        """Makes the standard streams UTF-8, where pipes and files would get a legacy code page."""
+        """Has the standard streams carry UTF-8, with line feeds alone, on every system."""

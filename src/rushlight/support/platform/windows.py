@@ -5,6 +5,7 @@ from __future__ import annotations
 import _winapi
 import contextlib
 import ctypes
+import errno
 import functools
 import io
 import msvcrt
@@ -13,6 +14,7 @@ import stat
 import struct
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from ctypes import byref, c_size_t, c_uint32, c_void_p
 from pathlib import Path
@@ -32,6 +34,8 @@ _PROCESSOR_RECORD = struct.Struct("<QI4xBB2xI8x")
 """SYSTEM_LOGICAL_PROCESSOR_INFORMATION: a mask, a relation, and a cache's level, ways and size."""
 _BY_ADDRESS_WITHOUT_REFERENCE = 0x6
 _SHARE_ALL = 0x7
+_PAUSES = [0.001 * 1.5**k for k in range(16)]
+"""The seconds between attempts to replace a file, 1.3 in all."""
 
 _FILE_OBJECT, _OWNER_AND_DACL, _TOKEN_USER, _ACCESS_ALLOWED = 1, 0x5, 1, 0
 _WRITE_RIGHTS = 0x500D0156
@@ -92,6 +96,24 @@ def _writers(folder: Path) -> set[str] | None:
         _kernel.LocalFree(descriptor)
 
 
+def _replace(new: Path, path: Path, old: Path) -> None:
+    """A mapped file cannot be replaced, but it can be moved. It goes into the scratch folder,
+    which a later writer removes if this one cannot."""
+    with contextlib.suppress(PermissionError):
+        return os.replace(new, path)
+    with signals.deferred():
+        os.rename(path, old)
+        try:
+            os.replace(new, path)
+        except OSError:
+            with contextlib.suppress(FileExistsError):  # Another writer's file has come.
+                os.rename(old, path)
+            raise
+        finally:
+            with contextlib.suppress(FileNotFoundError, PermissionError):
+                old.chmod(stat.S_IWRITE)  # A read-only file cannot be removed.
+
+
 class Windows(System):
     def allowed_cpus(self) -> int:
         """A mask covers one group of at most 64, and a process that is not confined spans all."""
@@ -146,6 +168,11 @@ class Windows(System):
         trusted = {_own_sid(), _SYSTEM, _ADMINISTRATORS, _CREATOR_OWNER, _OWNER_RIGHTS}
         return (writers := _writers(folder)) is not None and writers <= trusted
 
+    def names_a_stream(self, path: Path) -> bool:
+        """Windows makes a path in its namespace of devices out of NUL, CON and the like."""
+        is_device = os.path.abspath(path).startswith("\\\\.\\") and not path.drive.endswith(":")
+        return is_device or path.name.upper() in ("NUL", "CONIN$", "CONOUT$")
+
     def opener(self, path: str, flags: int) -> int:
         """`os.open` would deny others the right to delete, which a rename needs too."""
         writes = flags & (os.O_WRONLY | os.O_RDWR)
@@ -156,6 +183,8 @@ class Windows(System):
         handle = create(os.fspath(path), c_uint32(access), _SHARE_ALL, None, disposition, 0, None)
         if handle == -1:
             error = ctypes.WinError(ctypes.get_last_error())
+            if error.errno == errno.ENOENT:  # In the words that `open` has for any other file.
+                error.strerror = os.strerror(errno.ENOENT)
             error.filename = os.fspath(path)
             raise error
         return msvcrt.open_osfhandle(handle, flags & ~(os.O_CREAT | os.O_EXCL))
@@ -164,23 +193,18 @@ class Windows(System):
         msvcrt.locking(file.fileno(), msvcrt.LK_LOCK if wait else msvcrt.LK_NBLCK, 1)
 
     def replace(self, new: Path, path: Path) -> None:
-        """A mapped file cannot be replaced, but it can be moved. It goes into the scratch folder,
-        which a later writer removes if this one cannot."""
-        with contextlib.suppress(PermissionError):
-            return os.replace(new, path)
-        with signals.deferred():
-            os.rename(path, old := new.with_name("old"))
-            try:
-                os.rename(new, path)
-            except OSError:
-                os.rename(old, path)
-                raise
-            old.chmod(stat.S_IWRITE)  # A read-only file cannot be removed.
+        """Another writer, a reader or a virus scanner may hold the file for a moment."""
+        for attempt, seconds in enumerate(_PAUSES):
+            with contextlib.suppress(PermissionError, FileNotFoundError):
+                return _replace(new, path, new.with_name(f"old{attempt}"))
+            time.sleep(seconds)
+        _replace(new, path, new.with_name("old"))
 
     def command_line(self, words: Sequence[str]) -> str:
         return subprocess.list2cmdline(words)
 
     def use_utf8(self) -> None:
-        for stream in (sys.stdin, sys.stdout, sys.stderr):
+        """Pipes and files would get a legacy code page."""
+        for stream, newline in (sys.stdin, None), (sys.stdout, "\n"), (sys.stderr, "\n"):
             if isinstance(stream, io.TextIOWrapper):
-                stream.reconfigure(encoding="utf-8", errors=stream.errors)
+                stream.reconfigure(encoding="utf-8", errors=stream.errors, newline=newline)
