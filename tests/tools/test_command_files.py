@@ -316,7 +316,7 @@ def test_a_stream_is_refused_and_its_file_is_kept(no_work):
 
 
 def test_an_edited_header_is_kept_and_the_first_releases_is_replaced():
-    invoke("compile model.pt2 -o m.o")
+    invoke(line := "compile model.pt2 -o m.o --cpu x86-64-v3-linux")  # That release's one system.
     text = (header := Path("m.h")).read_bytes()
     for edited in (text.replace(b"#ifdef", b"#define MINE 3\n#ifdef", 1), text + b"int mine;\n"):
         header.write_bytes(edited)
@@ -325,12 +325,13 @@ def test_an_edited_header_is_kept_and_the_first_releases_is_replaced():
     assert released != text
     for unedited in (released, text.replace(b"\n", b"\r\n")):
         header.write_bytes(unedited)
-        invoke("compile model.pt2 -o m.o")
+        invoke(line)
         assert header.read_bytes() == text
 
 
 def test_small_slips_get_their_remedies(monkeypatch):
-    assert "too long" in invoke(f"compile {'a' * 300}.pt2 -o m.rush", code=1).stderr
+    reason = "cannot read" if WINDOWS else "too long"
+    assert reason in invoke(f"compile {'a' * 300}.pt2 -o m.rush", code=1).stderr
     Path("exiting_script.py").write_text("import sys; sys.exit(0)")
     monkeypatch.syspath_prepend(os.getcwd())
     refused("compile model.pt2 -o m.rush --import exiting_script", "it exits", "__main__")

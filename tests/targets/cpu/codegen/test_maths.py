@@ -73,6 +73,7 @@ def check_accuracy(name, *operands, dtype=DType.f32):
     assert errors.max(initial=0) <= bound, [x[~special][errors.argmax()] for x in operands]
 
 
+@pytest.mark.skipif(np.finfo(np.longdouble).nmant <= 52, reason="long double is only a double")
 @pytest.mark.parametrize("name", DOUBLE_ULPS)
 def test_doubles(name):
     random = np.random.default_rng(0)
