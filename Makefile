@@ -30,8 +30,8 @@ lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/windows --follow-imports silent \
-		src/rushlight/support/platform/windows.py
+	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/windows --follow-imports skip \
+		$(addprefix src/rushlight/support/,platform/windows.py platform/interface.py signals.py)
 	$(BIN)/lint-imports
 
 # It asks the package index, so like the installs it runs again only when its inputs change.

@@ -18,8 +18,9 @@ import rushlight
 
 FLAGS = "-std=c99 -Wall -Wextra -pedantic -Werror"
 LINK = "main.o model.o -Wl,--fatal-warnings -o main.exe"
+LLD_LINK = "main.o model.o -lldmingw -WX -alternatename:__image_base__=__ImageBase -out:main.exe"
 QEMU = "qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"
-MINGW_LIBRARIES = "crt2.o libmingw32.a libgcc.a libmingwex.a libmsvcrt.a libkernel32.a"
+MINGW_LIBRARIES = "crt2.o libmingw32.a libgcc.a libmingwex.a libmsvcrt.a libkernel32.a libntdll.a"
 PRELUDE = """#include <assert.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -43,10 +44,11 @@ class Tools(NamedTuple):
 
     def link(self):
         if self.linker is None:
-            return [self.compiler, *LINK.split(), *["-lm", "-lpthread"] * (self.compiler != MINGW)]
+            libraries = ["-lntdll"] if self.compiler == MINGW else ["-lm", "-lpthread"]
+            return [self.compiler, *LINK.split(), *libraries]
         asked = ([self.compiler, f"-print-file-name={x}"] for x in MINGW_LIBRARIES.split())
         libraries = (subprocess.check_output(x, text=True).strip() for x in asked)
-        return [self.linker, "-lldmingw", "-WX", "-out:main.exe", "main.o", "model.o", *libraries]
+        return [self.linker, *LLD_LINK.split(), *libraries]
 
 
 COFF = Tools("x86-64-v3-windows", MINGW, (CI / "wine",))
