@@ -21,6 +21,11 @@ FUNCTIONS = """
         enable_graph_printing=False, backend_legal_ops=None, **kwargs)
     rushlight.load(path)
     rushlight.verify(source, args=(), target='cpu', *, kwargs=None, quantize=None)
+    onnx_backend.prepare(model, device='CPU', *, target=None, **kwargs)
+    onnx_backend.run_model(model, inputs, device='CPU', **kwargs)
+    onnx_backend.run_node(node, inputs, device='CPU', outputs_info=None, *, opset_version=None,
+        **kwargs)
+    onnx_backend.is_compatible(model, device='CPU', **kwargs) onnx_backend.supports_device(device)
     lazy.configure(*, target=None, fallback=None, device=None)
     lazy.mark_step() lazy.metrics() lazy.op_by_op()
     lazy.pending(*outputs, arguments=None, model=None, optimizer=None)
@@ -98,7 +103,7 @@ def explanation(program):
 def test_functions_take_what_they_took(program, explanation):
     owners = {"rushlight": rushlight, "lazy": lazy, "extend": extend, "ops": extend.ops}
     owners |= {"target": extend.Target(), "program": program, "explanation": explanation}
-    owners["executable"] = program.compile()
+    owners |= {"executable": program.compile(), "onnx_backend": rushlight.onnx_backend}
     for owner, name, text in re.findall(r"(\w+)\.(\w+)(\((?:[^()]|\(\))*\))", FUNCTIONS):
         signature = inspect.signature(getattr(owners[owner], name))
         bare = [x.replace(annotation=x.empty) for x in signature.parameters.values()]
@@ -113,6 +118,8 @@ def test_the_public_names():
     assert issubclass(errors.FallbackWarning, UserWarning)
     assert dir(lazy) == ["configure", "mark_step", "metrics", "op_by_op", "pending"]
     assert {"OutputType", "export_and_import", "stateless_fx_import"} <= {*dir(rushlight.fx)}
+    backend = "is_compatible prepare run_model run_node supports_device"
+    assert rushlight.onnx_backend.__all__ == backend.split()
     listed = "DType DeviceTarget Graph Node PRIMITIVES Target Value name_of ops rule to_mlir"
     assert dir(extend) == listed.split()
     assert set(PRIMITIVES.split()) <= extend.PRIMITIVES

@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from rushlight.frontend.torch.export.torch_mlir import export_and_import
     from rushlight.generation.building import generator
     from rushlight.loading import load
-    from rushlight.tools.explain.measure import explain
-    from rushlight.tools.verify import verify
+    from rushlight.tools.explain.api import explain
+    from rushlight.tools.verify.api import verify
 
 __all__ = [
     "FormatError",
@@ -29,12 +29,12 @@ __all__ = [
 ]
 
 _HOMES = {
-    "explain": "tools.explain.measure",
+    "explain": "tools.explain.api",
     "export": "exporting",
     "export_and_import": "frontend.torch.export.torch_mlir",
     "generator": "generation.building",
     "load": "loading",
-    "verify": "tools.verify",
+    "verify": "tools.verify.api",
 }
 """These are imported on first use, since they import PyTorch or LLVM."""
 

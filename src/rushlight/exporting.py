@@ -24,6 +24,23 @@ def is_onnx(source: Any) -> bool:
     return isinstance(source, getattr(sys.modules.get("onnx"), "ModelProto", ()))
 
 
+def require_onnx() -> None:
+    try:
+        with uncollected():
+            import onnx  # noqa: F401
+    except ModuleNotFoundError as error:
+        if error.name != "onnx":
+            raise
+        raise UnsupportedError("an ONNX model needs the onnx package: pip install onnx") from None
+
+
+def is_from_onnx(source: Any) -> bool:
+    """Whether it is an ONNX model, or the `Program` of one."""
+    origin = getattr(getattr(source, "_snapshot", None), "origin", None)
+    ours = getattr(sys.modules.get("rushlight.frontend.onnx.model"), "ModelOrigin", ())
+    return isinstance(origin, ours) or is_onnx(source)
+
+
 def export(
     source: Any,
     args: Sequence[Any] = (),
@@ -49,11 +66,8 @@ def export(
         return api.export(source, args, kwargs, dynamic_shapes=dynamic_shapes, keep=keep)
     if keep:
         raise InputError("keep names PyTorch's ops, and an ONNX model has none")
-    try:
-        with uncollected():
-            from rushlight.frontend.onnx import api as onnx_api
-    except ModuleNotFoundError as error:
-        if error.name != "onnx":
-            raise
-        raise UnsupportedError("an ONNX model needs the onnx package: pip install onnx") from None
+    require_onnx()
+    with uncollected():
+        from rushlight.frontend.onnx import api as onnx_api
+
     return onnx_api.export(source, args, kwargs or {}, dynamic_shapes)

@@ -37,8 +37,7 @@ class Ports(NamedTuple):
 def ports(signature: Signature, contract: Contract, nesting: Nesting) -> Ports:
     numbers = contract.numbers.outputs[len(contract.numbers.unbacked_symbols()) :]
 
-    def result(path: str, x: Result) -> Port:
-        name = f"result{path}"
+    def result(name: str, x: Result) -> Port:
         if isinstance(x, Fixed):
             return Port(name, type(x.value).__name__, None)
         if isinstance(x, NumberResult):
@@ -48,7 +47,7 @@ def ports(signature: Signature, contract: Contract, nesting: Nesting) -> Ports:
             _number(name, spec.type) if x.as_number else _tensor(name, spec.type, spec.is_complex)
         )
 
-    results = map(result, nesting.result_paths(), signature.results)
+    results = map(result, nesting.result_names(), signature.results)
     return Ports((*map(_argument, contract.arguments),), (*results,))
 
 

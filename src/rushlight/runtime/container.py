@@ -49,7 +49,7 @@ def store(path: Path, header: dict[str, Any], blocks: Sequence[Array], durable: 
 def _what_else(path: Path) -> str:
     """Why a file that lacks the magic cannot be loaded, and what to do."""
     found = format_of(path)
-    name = system.command_line([str(path)]) if found is Format.PT2 else "MODEL.pt2"
+    name = system.command_line([str(path)]) if found in (Format.PT2, Format.ONNX) else "MODEL.pt2"
     return (
         f"it is no saved executable{seeming(found)}. Make one with `rushlight compile {name} -o"
         ' model.rush`, or with rushlight.export(...).compile().save("model.rush")'

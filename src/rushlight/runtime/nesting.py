@@ -10,7 +10,7 @@ from rushlight.errors import InputError
 
 class Nesting:
     """Python's own containers. A tree is None for a leaf, or a dict of its "kind", its "items" and
-    any "keys", which JSON can hold."""
+    any "keys", which JSON can hold. A dict of results is "named" if its keys are their names."""
 
     def __init__(
         self, arguments: Mapping[str, Any], positional: Sequence[str], results: Any
@@ -46,6 +46,12 @@ class Nesting:
     def result_paths(self) -> list[str]:
         """Such as `[0]` and `['logits']`."""
         return [*_paths("", self.results)]
+
+    def result_names(self) -> list[str]:
+        """Such as `result[0]`, or an ONNX model's `logits`."""
+        if not (self.results and self.results.get("named")):
+            return [f"result{path}" for path in self.result_paths()]
+        return [x for key, item in _keys(self.results) for x in _paths(key, item)]
 
 
 def _keys(tree: Any) -> Iterator[tuple[Any, Any]]:

@@ -74,7 +74,7 @@ def is_same(first: Path, second: Path) -> bool:
 def check_output(path: Path, inputs: Iterable[Path] = ()) -> None:
     """Raises `InputError` if `path` cannot be written, or is one of `inputs` under any name.
 
-    No .pt2 file is replaced: Rushlight writes none, so it is some program's source.
+    No .pt2 file or ONNX model is replaced: Rushlight writes none, so it is some program's source.
     """
     if is_stream(path):
         raise InputError(
@@ -89,6 +89,8 @@ def check_output(path: Path, inputs: Iterable[Path] = ()) -> None:
             problem = f"it is the input {source}; choose another name for the output"
         elif format_of(real) is Format.PT2:
             problem = "it holds an exported program (.pt2); choose another name for the output"
+        elif format_of(real) is Format.ONNX:
+            problem = "it holds an ONNX model; choose another name for the output"
         elif not os.access(real.parent, os.W_OK | os.X_OK):
             problem = f"the folder {real.parent} is not writable"
         else:

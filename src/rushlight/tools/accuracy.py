@@ -9,6 +9,7 @@ import torch
 
 from rushlight.frontend.torch import compat
 from rushlight.frontend.torch.trace.calls import map_leaves
+from rushlight.tools.rounding import is_rounding
 
 
 def widened(tree: Any) -> Any:
@@ -54,6 +55,5 @@ def difference(got: Any, wanted: Any, exact: Callable[[], Any]) -> str | None:
         truth = torch.as_tensor(exact(), dtype=torch.float64)[finite]
     except (RuntimeError, IndexError):  # Not every op takes float64.
         return f"{found}. There is no answer in float64 to tell whether that is rounding"
-    # A sum in another order may err 8 times as much as eager's does.
     ours, eagers = ((x[finite].double() - truth).abs().max() for x in (got, wanted))
-    return None if ours <= max(8 * eagers, 1e-6 * truth.abs().max()) else found
+    return None if is_rounding(float(ours), float(eagers), float(truth.abs().max())) else found

@@ -74,6 +74,13 @@ def for_exported(program: ExportedProgram, files: Files) -> tuple[Sequence[Any],
     return args, kwargs
 
 
+def for_inputs(dtypes: Mapping[str, DType], files: Files) -> dict[str, Any]:
+    """The arrays by name, for a model whose inputs are tensors of these dtypes."""
+    expected = {name: np.dtype(x.numpy) for name, x in dtypes.items()}
+    leaves = _leaves(expected, Nesting(dict.fromkeys(dtypes), [*dtypes], None), files)
+    return dict(zip(dtypes, leaves, strict=True))
+
+
 def _dtype(real: DType, is_complex: bool) -> np.dtype[Any]:
     return np.result_type(real.numpy, np.complex64) if is_complex else np.dtype(real.numpy)
 
@@ -92,7 +99,8 @@ def _leaves(expected: Expected, nesting: Nesting, files: Files) -> list[Any]:
         raise InputError(
             f"{takes}, and no {unknown[0]}: use those names, or give .npy files in that order"
         )
-    order = [x for top in nesting.positional for x in expected if _argument_of(x) == top]
+    tops = {x: x if x in nesting.arguments else _argument_of(x) for x in expected}
+    order = [x for top in nesting.positional for x in expected if tops[x] == top]
     # The keywords' order at export need not be that of the model's parameters, so it is not used.
     keywords = [name for name in needed if name not in order and name not in named]
     order += keywords if len(keywords) == 1 else []

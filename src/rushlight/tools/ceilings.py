@@ -1,18 +1,22 @@
 """The roofline: measures this machine's peak FLOP/s and memory bandwidth, on every thread."""
 
+from __future__ import annotations
+
 import ctypes
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
 
-from rushlight.runtime.gpu.devices import InterpretedGpu
 from rushlight.support.platform.linking import Linked
 from rushlight.targets.cpu.codegen.assemble import assemble
 from rushlight.targets.cpu.codegen.llvm import F32, I64, PTR, VOID, Module
 from rushlight.targets.cpu.machine import host
+
+if TYPE_CHECKING:
+    from rushlight.runtime.gpu.devices import InterpretedGpu
 
 _CHAINS, _STREAMS, _TRIALS = 12, 8, 5
 
@@ -64,6 +68,8 @@ def bandwidth(threads: int) -> float:
 
 def of_gpu(gpu: InterpretedGpu) -> tuple[float, float]:
     """The FLOP/s of the vendor's large float16 GEMM, and the bytes a second of a large copy."""
+    import torch
+
     side = 64 if gpu.is_interpreted else 4096
     x, y = (torch.zeros(4 * side, side, dtype=torch.float16, device=gpu.place) for _ in range(2))
 

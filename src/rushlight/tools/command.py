@@ -2,79 +2,37 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import importlib
 import json
 import os
 import statistics
-import sys
 import time
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import click
 
 import rushlight
-from rushlight.errors import InputError, InternalError, RushlightError, UnsupportedError
+from rushlight.errors import InputError, InternalError
 from rushlight.support import formats, oserrors
 from rushlight.support.files import check_output, is_stream, replacing
 from rushlight.support.platform import system
-from rushlight.support.signals import let_through
+from rushlight.tools.model_files import Quantisation, opened
+from rushlight.tools.reporting import Report, progress, reporting
 
-Report = tuple[dict[str, Any], str]
-"""What a command has to say, for a program and for a person."""
 _FILE = click.Path(path_type=Path)
 _DIALECTS = click.Choice(["linalg", "stablehlo", "tosa", "torch", "graph"])
 _SCHEMES = click.Choice(["w8", "w4", "w8a8"])
 _PASSES = click.Choice(["simplify", "attention", "expand"])
-_FAILED, _UNSUPPORTED, _BUG = 1, 3, 4
-_EXIT_CODES: list[tuple[Any, int]] = [
-    (InternalError, _BUG),
-    (UnsupportedError, _UNSUPPORTED),
-    (RushlightError | IndexError | RuntimeError | ArithmeticError | MemoryError, _FAILED),
-    (Exception, _BUG),
-]
 _MODEL = click.argument("model", type=_FILE)
-_JSON = click.option(
-    "--json", "as_json", is_flag=True, help="Print the result, or the error, as JSON."
-)
 _IMPORTS = click.option(
     "--import",
     "imports",
     multiple=True,
     help="A module that defines the model's custom ops, their rules, or its output classes.",
 )
-_TRUST = {
-    "model": "Loading a .pt2 file unpickles it, which can run any code: use only one you trust.",
-    "executable": "A compiled file holds native code: use only one you trust.",
-}
-"""The end of the help of each command that has such an argument."""
-
-
-@dataclass(frozen=True)
-class _Quantisation:
-    """What the three options about it ask for."""
-
-    scheme: str | None
-    calibration: tuple[Path, ...]
-    skip: tuple[str, ...]
-
-    def of(self, program: Any, exported: Any) -> Any:
-        """`exported` is the `ExportedProgram` that `program` was read from."""
-        from rushlight.tools.arguments import for_exported
-        from rushlight.tools.tensors import read_arrays
-
-        def sample(path: Path) -> dict[str, Any]:
-            args, kwargs = for_exported(exported, [(path, read_arrays(path))])
-            return dict(zip(program._snapshot.nesting.positional, args, strict=False)) | kwargs
-
-        samples = map(sample, self.calibration) if self.calibration else None
-        with _progress("Quantising"):
-            return program.quantize(self.scheme, samples, self.skip)
 
 
 def _quantising(function: Callable[..., Report]) -> Callable[..., Report]:
@@ -99,7 +57,7 @@ def _quantising(function: Callable[..., Report]) -> Callable[..., Report]:
     def run(scheme: str | None, calibration: Any, skip: Any, **arguments: Any) -> Report:
         if (calibration or skip) and not scheme:
             raise click.UsageError("--calibration and --skip go with --quantize")
-        return function(**arguments, quantisation=_Quantisation(scheme, calibration, skip))
+        return function(**arguments, quantisation=Quantisation(scheme, calibration, skip))
 
     return run
 
@@ -117,94 +75,13 @@ class _Output(click.Path):
 @click.group()
 @click.version_option(package_name="rushlight")
 def main() -> None:
-    """Compile, run and inspect PyTorch models."""
+    """Compile, run and inspect PyTorch and ONNX models."""
     system.use_utf8()
 
 
 def _command(function: Callable[..., Report]) -> click.Command:
-    """Register a subcommand, which prints its report or one message that names what went wrong."""
-
-    @_JSON
-    @functools.wraps(function)
-    def run(as_json: bool, imports: tuple[str, ...] = (), **arguments: Any) -> None:
-        try:
-            try:
-                with _warnings_as_notes():
-                    _import(imports)
-                    data, text = function(**arguments)
-            except ModuleNotFoundError as error:
-                raise UnsupportedError(f"this needs {error.name}, which is not installed") from None
-        except click.ClickException:
-            raise
-        except Exception as error:
-            problem = {"error": type(error).__name__, "message": str(error)}
-            click.echo(json.dumps(problem) if as_json else f"rushlight: {error}", err=not as_json)
-            sys.exit(next(code for kind, code in _EXIT_CODES if isinstance(error, kind)))
-        if data or text:
-            click.echo(json.dumps(data) if as_json else text)
-        if data.get("failed"):
-            sys.exit(_FAILED)
-
-    trust = next((text for name, text in _TRUST.items() if name in function.__annotations__), None)
-    return main.command(function.__name__.removeprefix("_"), epilog=trust)(run)
-
-
-@contextlib.contextmanager
-def _warnings_as_notes() -> Iterator[None]:
-    """Shows each of Rushlight's own warnings on standard error, without Python's source line."""
-    usual = warnings.showwarning
-
-    def show(message: Any, category: type[Warning], *place: Any) -> None:
-        if category.__module__.startswith("rushlight."):
-            click.echo(f"rushlight: note: {message}", err=True)
-        else:
-            usual(message, category, *place)
-
-    warnings.showwarning = show  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        warnings.showwarning = usual
-
-
-def _import(modules: tuple[str, ...]) -> None:
-    sys.path += ["."] * bool(modules)
-    for name in modules:
-        try:
-            importlib.import_module(name)
-        except SystemExit as error:
-            raise InputError(
-                f"cannot import {name}: it exits, with {error.code!r}. Put what it does as a script"
-                ' under `if __name__ == "__main__":`'
-            ) from None
-        except Exception as error:
-            let_through(error)
-            raise InputError(f"cannot import {name}: {error}") from None
-
-
-@contextlib.contextmanager
-def _progress(work: str) -> Iterator[None]:
-    start, shown = time.perf_counter(), sys.stderr.isatty()
-    click.echo(f"{work}... " * shown, nl=False, err=True)
-    try:
-        yield
-    finally:
-        click.echo(f"{time.perf_counter() - start:.1f} s" * shown, nl=shown, err=True)
-
-
-def _program(model: Path, quantisation: _Quantisation, keep: tuple[str, ...] = ()) -> Any:
-    if not quantisation.scheme:
-        with _progress(f"Reading {model}"):
-            return rushlight.export(model, keep=keep)
-    exported = _exported(model)
-    return quantisation.of(rushlight.export(exported, keep=keep), exported)
-
-
-def _exported(model: Path) -> Any:
-    from rushlight.frontend.torch.export.pt2 import load_pt2
-
-    with _progress(f"Reading {model}"):
-        return load_pt2(model)
+    main.add_command(command := reporting(function))
+    return command
 
 
 def _wrote(*paths: Path) -> Report:
@@ -228,9 +105,9 @@ def _export(
     output: Path,
     inline_weights: bool,
     keep: tuple[str, ...],
-    quantisation: _Quantisation,
+    quantisation: Quantisation,
 ) -> Report:
-    """Write a .pt2 file as MLIR, or as Rushlight's Graph."""
+    """Write a .pt2 or .onnx file as MLIR, or as Rushlight's Graph."""
     is_graph = dialect == "graph"
     content = ("a Graph's text", ".txt") if is_graph else ("MLIR text", ".mlir")
     check_output(output, [model, *quantisation.calibration])
@@ -239,8 +116,8 @@ def _export(
         from rushlight.program import mlir
 
         paths = mlir.checked_paths(output)
-    program = _program(model, quantisation, keep)
-    with _progress(f"Writing {dialect}"):
+    program = opened(model, paths).program(quantisation, keep)
+    with progress(f"Writing {dialect}"):
         if is_graph or inline_weights:
             text = f"{program}\n" if is_graph else program.to_mlir(dialect)
             with replacing(output) as scratch:
@@ -257,8 +134,8 @@ def _export(
 @click.option("--output", "-o", type=_Output(), required=True)
 @click.option("--cpu", help="For an object file: a processor other than this one.")
 @_quantising
-def _compile(model: Path, output: Path, cpu: str | None, quantisation: _Quantisation) -> Report:
-    """Compile a .pt2 file into one that runs without PyTorch, or into a .o and a .h file for C."""
+def _compile(model: Path, output: Path, cpu: str | None, quantisation: Quantisation) -> Report:
+    """Compile a .pt2 or .onnx file into one that runs by itself, or into a .o and a .h for C."""
     is_object = output.suffix.lower() in (".o", ".obj")
     check_output(output, [model, *quantisation.calibration])
     if formats.promises_linked_code(output):
@@ -275,8 +152,8 @@ def _compile(model: Path, output: Path, cpu: str | None, quantisation: _Quantisa
         if cpu is not None:
             named(cpu)  # This refuses an unknown one.
         paths = object_file.checked_paths(output)
-    program = _program(model, quantisation)
-    with _progress("Compiling"):
+    program = opened(model, paths).program(quantisation)
+    with progress("Compiling"):
         if is_object:
             program.save_object(output, cpu)
         else:
@@ -288,7 +165,7 @@ def _call(executable: Path, inputs: tuple[Path, ...]) -> Callable[[], Any]:
     from rushlight.tools.arguments import for_executable
     from rushlight.tools.tensors import read_arrays
 
-    with _progress(f"Loading {executable}"):
+    with progress(f"Loading {executable}"):
         run = rushlight.load(executable)
     if not callable(run):
         raise InputError(f"{executable} holds a generator: use `rushlight chat`")
@@ -330,7 +207,7 @@ def _bench(executable: Path, inputs: tuple[Path, ...], seconds: float) -> Report
     """Time a compiled file's calls."""
     call, times = _call(executable, inputs), list[float]()
     call()
-    with _progress("Timing"):
+    with progress("Timing"):
         end = time.perf_counter() + seconds
         while (start := time.perf_counter()) < end or len(times) < 3:
             call()
@@ -347,33 +224,24 @@ def _bench(executable: Path, inputs: tuple[Path, ...], seconds: float) -> Report
 @click.option("--html", type=_Output(), help="Also write a page with charts and each stage's IR.")
 @_quantising
 def _explain(
-    model: Path, inputs: tuple[Path, ...], html: Path | None, quantisation: _Quantisation
+    model: Path, inputs: tuple[Path, ...], html: Path | None, quantisation: Quantisation
 ) -> Report:
-    """Show a .pt2 file's kernels and where its time goes, on files or its own example."""
+    """Show a .pt2 or .onnx file's kernels and where its time goes."""
     if html:
         check_output(html, [model, *inputs, *quantisation.calibration])
-    from rushlight.tools.explain.measure import explain_as
+    from rushlight.tools.explain.api import explain_as
 
-    program, args, kwargs = _exported_call(model, inputs)
+    file = opened(model, [html] if html else [])
+    call = file.call(inputs)
     if quantisation.scheme:
-        args, kwargs = (args, kwargs) if args or kwargs else program.example_inputs or ((), {})
-        program = quantisation.of(rushlight.export(program), program)
-    with _progress("Measuring"):
-        explanation = explain_as(model.name, program, args, kwargs)
+        call = file.quantised_call(quantisation, call)
+    with progress("Measuring"):
+        explanation = explain_as(model.name, *call)
     if not html:
         return explanation.to_dict(), str(explanation)
     explanation.save_html(html)
     written, said = _wrote(html)
     return explanation.to_dict() | written, f"{explanation}\n{said}"
-
-
-def _exported_call(model: Path, inputs: tuple[Path, ...]) -> tuple[Any, Any, dict[str, Any]]:
-    """A .pt2 file's program, and the arguments that the files give it."""
-    from rushlight.tools.arguments import for_exported
-    from rushlight.tools.tensors import read_arrays
-
-    program = _exported(model)
-    return program, *for_exported(program, [(x, read_arrays(x)) for x in inputs])
 
 
 @_command
@@ -383,14 +251,13 @@ def _exported_call(model: Path, inputs: tuple[Path, ...]) -> tuple[Any, Any, dic
 @click.option("--target", default="cpu", show_default=True)
 @_quantising
 def _verify(
-    model: Path, inputs: tuple[Path, ...], target: str, quantisation: _Quantisation
+    model: Path, inputs: tuple[Path, ...], target: str, quantisation: Quantisation
 ) -> Report:
-    """Find the first op of a .pt2 file that differs from eager, on files or its own example."""
-    program, args, kwargs = _exported_call(model, inputs)
-    with _progress("Verifying"):
-        quantize = (
-            functools.partial(quantisation.of, exported=program) if quantisation.scheme else None
-        )
+    """Find the first op that differs: from eager, or from ONNX's reference evaluator."""
+    file = opened(model)
+    program, args, kwargs = file.call(inputs)
+    with progress("Verifying"):
+        quantize = functools.partial(file.quantised, quantisation) if quantisation.scheme else None
         verdict = rushlight.verify(program, args, target, kwargs=kwargs, quantize=quantize)
     if not verdict:
         raise InternalError(str(verdict))
@@ -425,14 +292,14 @@ def _chat(
     if path.is_file() or path.suffix == ".rush":
         if scheme:
             raise click.UsageError("--quantize is for a model; a saved file stays as it was made")
-        with _progress(f"Loading {path}"):
+        with progress(f"Loading {path}"):
             generator = rushlight.load(path)
         if callable(generator):
             raise InputError(f"{path} holds an executable, not a generator: use `rushlight run`")
     else:
         from rushlight.generation.building import build
 
-        generator = build(model_or_file, None, None, scheme, _progress)
+        generator = build(model_or_file, None, None, scheme, progress)
     settings: dict[str, Any] = {"max_new_tokens": max_new_tokens} if max_new_tokens else {}
     if temperature is not None:
         settings |= {"do_sample": temperature > 0, "temperature": temperature or 1.0}
@@ -479,7 +346,7 @@ def _doctor() -> Report:
 
     checks = {}
     for name, check in doctor.checks().items():
-        with _progress(f"Trying {name}"):
+        with progress(f"Trying {name}"):
             checks[name] = doctor.outcome(check)
     facts = doctor.facts()
     failed = [name for name, outcome in checks.items() if outcome.startswith(doctor.FAILED)]

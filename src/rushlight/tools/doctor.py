@@ -22,7 +22,7 @@ from rushlight.targets import plugins
 from rushlight.targets.cpu.machine import host
 
 FAILED = "FAILED"
-_PACKAGES = ("rushlight", "torch", "llvmlite", "numpy", "triton")
+_PACKAGES = ("rushlight", "torch", "llvmlite", "numpy", "triton", "onnx")
 _FEATURES: tuple[str, ...] = (
     "avx",
     "avx2",
@@ -78,6 +78,7 @@ def checks() -> dict[str, Callable[[], object]]:
         "torch.compile": _compiled,
         "export and load": _saved,
         "lazy tensors": _lazily,
+        "ONNX": _from_onnx,
         **{name: partial(_graph_on, name) for name in ("cpu", "reference", *plugins.installed())},
         "triton target": _on_triton,
         **{f"{name} text": partial(_written, name) for name in dialects},
@@ -138,6 +139,19 @@ def _lazily() -> None:
 
     lazy.configure(fallback="error")
     np.testing.assert_allclose(model.to("lazy")(x.to("lazy")).cpu(), expected, atol=1e-5)
+
+
+def _from_onnx() -> None:
+    if not _version("onnx"):
+        raise _NotTriedError("onnx is not installed")
+    import onnx
+
+    model = onnx.parser.parse_model(
+        '<ir_version: 8, opset_import: ["" : 17]> sample (float[n, 4] x) => (float[n, 4] y)'
+        " { square = Mul(x, x) y = Tanh(square) }"
+    )
+    x = np.linspace(-1, 1, 12, dtype=np.float32).reshape(3, 4)
+    np.testing.assert_allclose(rushlight.export(model).compile()(x)["y"], np.tanh(x * x), atol=1e-5)
 
 
 def _written(dialect: str) -> None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from rushlight.errors import UnsupportedError
 from rushlight.frontend.onnx.importer import Importer
 from rushlight.frontend.onnx.inputs import Dimensions, declared_inputs, examples_of
-from rushlight.frontend.onnx.model import Model, read
+from rushlight.frontend.onnx.model import Model, ModelOrigin, read
 from rushlight.frontend.onnx.registry import Datum, TensorSequence
 from rushlight.frontend.onnx.state import State
 from rushlight.ir import Array, Graph, Symbol, Value, sizes
@@ -36,10 +36,10 @@ class Imported(NamedTuple):
 def export(
     source: Any, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic_shapes: Any
 ) -> Program:
-    snapshot = imported(read(source), args, kwargs, dynamic_shapes).snapshot
+    snapshot = imported(model := read(source), args, kwargs, dynamic_shapes).snapshot
     if snapshot.examples:  # They had better fit.
         snapshot.contract.check(describe(snapshot.adapter, snapshot.contract, snapshot.examples)[0])
-    return Program(snapshot)
+    return Program(replace(snapshot, origin=ModelOrigin(model)))
 
 
 @compiling()
@@ -105,7 +105,12 @@ def _graph_of(
     return (
         graph,
         state,
-        {"kind": "dict", "keys": [*results], "items": [*map(_tree, results.values())]},
+        {
+            "kind": "dict",
+            "keys": [*results],
+            "items": [*map(_tree, results.values())],
+            "named": True,
+        },
     )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import ChainMap
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from typing import Any, NoReturn, TypeAlias
 
 import onnx
@@ -14,6 +14,7 @@ from rushlight.frontend.onnx import functions, rules  # noqa: F401  The rules re
 from rushlight.frontend.onnx.model import Model, domain_of, one_line, opsets_of, subgraphs
 from rushlight.frontend.onnx.registry import Context, Datum, Subgraph, TensorSequence, rule_for
 from rushlight.frontend.onnx.state import NeedsExampleError, State
+from rushlight.frontend.onnx.structure import needed, node_title
 from rushlight.frontend.onnx.tensors import NARROW, InvalidError, RefusalError, array_of, type_name
 from rushlight.ir import DType, SourceLocation, Value
 from rushlight.ir.graph import MisfitError, attribute_to
@@ -30,33 +31,6 @@ _REFUSED = object()
 
 class _RefusedOperandError(Exception):
     """A node reads what a refused one makes, so nothing more can be said of it."""
-
-
-def _names_read(node: onnx.NodeProto) -> Iterator[str]:
-    yield from node.input
-    for graph in subgraphs(node):
-        yield from (x.name for x in graph.output)
-        yield from (name for inner in graph.node for name in _names_read(inner))
-
-
-def _needed(nodes: Iterable[onnx.NodeProto], outputs: Iterable[str]) -> list[onnx.NodeProto]:
-    """The nodes that the outputs need, each after those it reads. Not every tool sorts them."""
-    nodes = [*nodes]
-    makers = {name: k for k, node in enumerate(nodes) for name in node.output if name}
-    reads: dict[int, list[int]] = {}
-    pending = [makers[name] for name in outputs if name in makers]
-    while pending:
-        if (k := pending.pop()) not in reads:
-            reads[k] = [makers[name] for name in _names_read(nodes[k]) if name in makers]
-            pending += reads[k]
-    order, entered, pending = dict[int, None](), set[int](), sorted(reads, reverse=True)
-    while pending:
-        if (k := pending[-1]) in entered:
-            order[pending.pop()] = None
-        else:
-            entered.add(k)
-            pending += [x for x in reads[k] if x not in entered]
-    return [nodes[k] for k in order]
 
 
 class Importer:
@@ -100,7 +74,7 @@ class Importer:
             raise InvalidError("its graphs and functions nest too deeply, or call themselves")
         self._depth += 1
         try:
-            for node in _needed(nodes, outputs):
+            for node in needed(nodes, outputs):
                 results = self._node(node, scope, opsets, source or _source_of(node))
                 scope.update(
                     (name, x) for name, x in zip(node.output, results, strict=False) if name
@@ -307,12 +281,7 @@ def _objection(node: onnx.NodeProto, inputs: Sequence[Datum], opsets: Opsets) ->
 
 def _source_of(node: onnx.NodeProto) -> SourceLocation:
     """The brackets keep the name from being taken for a file's."""
-    name = (
-        f"node {node.name!r}"
-        if node.name
-        else f"the node that gives {next(iter(node.output), '')!r}"
-    )
-    return SourceLocation(f"<{name}>", 0, node.op_type)
+    return SourceLocation(f"<{node_title(node)}>", 0, node.op_type)
 
 
 def _title(node: onnx.NodeProto, opsets: Opsets) -> str:

@@ -34,6 +34,8 @@ def examples_of(
     names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> dict[str, Array]:
     """The examples by name. They may be given for only some of the inputs."""
+    if not isinstance(args, tuple | list):
+        raise InputError(f"args must be a tuple of the model's inputs, not {type(args).__name__}")
     given = [*names[: len(args)], *(x for x in names[len(args) :] if x in kwargs)]
     if unknown := [x for x in kwargs if x not in names]:
         raise InputError(f"the model's inputs are {', '.join(names)}, and not {unknown[0]}")

@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, numpy_helper
 
+from rushlight.frontend.onnx.external import Folder, is_external
 from rushlight.ir import Array, DType
 
 
@@ -52,17 +53,23 @@ def dtype_of(element_type: int) -> DType:
     return DTYPES[element_type]
 
 
-def array_of(tensor: TensorProto | onnx.SparseTensorProto, folder: str | None) -> Array:
+def array_of(tensor: TensorProto | onnx.SparseTensorProto, folder: Folder | None) -> Array:
     """A tensor's values, with a narrow type widened to a byte. `folder` has any external data."""
     if isinstance(tensor, onnx.SparseTensorProto):
         values, places = array_of(tensor.values, folder), array_of(tensor.indices, folder)
-        dense = np.zeros([*tensor.dims], values.dtype)
-        dense.flat[
-            np.ravel_multi_index((*places.T,), dense.shape) if places.ndim > 1 else places
-        ] = values
+        try:
+            dense = np.zeros([*tensor.dims], values.dtype)
+            flat = np.ravel_multi_index((*places.T,), dense.shape) if places.ndim > 1 else places
+            dense.reshape(-1)[flat] = values
+        except (ValueError, IndexError, TypeError) as error:
+            raise InvalidError(f"{tensor.values.name!r} cannot be read: {error}") from None
         return dense
     dtype = NARROW.get(tensor.data_type) or dtype_of(tensor.data_type)
     try:
-        return numpy_helper.to_array(tensor, folder).astype(dtype.numpy, copy=False)
-    except (ValueError, OSError, onnx.checker.ValidationError) as error:
+        if folder and is_external(tensor):
+            if tensor.data_type in DTYPES:  # It may be too large for a TensorProto.
+                return folder.bytes_of(tensor).view(dtype.numpy).reshape([*tensor.dims])
+            tensor = folder.loaded(tensor)
+        return numpy_helper.to_array(tensor).astype(dtype.numpy, copy=False)
+    except ValueError as error:
         raise InvalidError(f"the tensor {tensor.name!r} cannot be read: {error}") from None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 
 from rushlight.program.snapshot import LayerReport
@@ -9,10 +10,16 @@ from rushlight.program.snapshot import LayerReport
 
 @dataclass(frozen=True)
 class Line:
+    """A line of source, or with the number 0 a node of an ONNX model, whose `file` is no path."""
+
     file: str
     number: int
     code: str
     ops: tuple[str, ...]
+
+    @property
+    def place(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.number}" if self.number else self.file
 
 
 @dataclass(frozen=True)

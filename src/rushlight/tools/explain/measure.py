@@ -1,42 +1,31 @@
-"""Compiles a model with every stage kept, and times its steps."""
+"""Times the steps of a model that has been compiled with every stage kept."""
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import os
 import statistics
+import sys
 import time
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
-
-from rushlight.errors import FallbackWarning, InputError
-from rushlight.frontend.torch.compat import for_compile
-from rushlight.frontend.torch.dynamo.backend import backend
-from rushlight.frontend.torch.export.reader import take_snapshot
-from rushlight.frontend.torch.export.sources import Exported, exported, is_exported
-from rushlight.frontend.torch.export.training import warn_if_training
-from rushlight.frontend.torch.tensors import copies
-from rushlight.program.executable import Executable
-from rushlight.program.program import Program
+from rushlight.program.snapshot import LayerReport
 from rushlight.runtime.devices import HOST
-from rushlight.runtime.gpu.devices import InterpretedGpu
 from rushlight.runtime.native import Run
-from rushlight.support.dump import Dump, Stage
+from rushlight.support.dump import Stage
 from rushlight.support.files import output_path, replacing
 from rushlight.support.formats import warn_if_misnamed
 from rushlight.targets.cpu.machine import host
-from rushlight.targets.triton.launcher import TritonGraph
 from rushlight.tools import ceilings
 from rushlight.tools.explain import page, table
 from rushlight.tools.explain.facts import Compiled, Facts, Limit, StageText
 from rushlight.tools.explain.steps import blocks_of, steps_of
-from rushlight.tools.standins import standing_in
+
+if TYPE_CHECKING:
+    from rushlight.runtime.gpu.devices import InterpretedGpu
 
 _FEWEST_CALLS, _MOST_CALLS, _SECONDS = 3, 25, 1.0
 
@@ -66,100 +55,30 @@ class Explanation:
         return facts
 
 
-def explain(source: Any, args: Sequence[Any] = ()) -> Explanation:
-    """A module or a function goes through `torch.compile`, and an exported one through `export`.
-
-    It is called several times, without gradients, on copies of its tensors and of `args`. Loading
-    a .pt2 file unpickles it, which can run any code: use only one that you trust.
-    """
-    if not isinstance(args, tuple | list):
-        kind = type(args).__name__
-        raise InputError(f"args must be a tuple of the model's arguments, not {kind}")
-    return explain_as(_name(source), source, args, {})
-
-
-def explain_as(name: str, source: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Explanation:
-    """`explain`, under this title. Only an exported program takes `kwargs`."""
-    stages: list[Stage] = []
-    with (
-        torch.no_grad(),
-        standing_in(source, args) as restart,
-        for_compile.graph_breaks() as breaks,
-        _fallbacks() as fallbacks,
-    ):
-        run, args, kwargs = _compiled(source, args, kwargs, stages)
-
-        def fresh() -> Callable[[], Any]:
-            """A call that starts from the model's first state."""
-            restart()
-            if isinstance(run, Executable):
-                return functools.partial(run.fresh(), *copies(args), **copies(kwargs))
-            return functools.partial(run, *copies(args))
-
-        fresh()()
-        programs = [stage.result for stage in stages if stage.name == "program"]
-        gpu = next((x.device for x in programs if isinstance(x, TritonGraph)), None)
-        seconds = statistics.median(_times(fresh, gpu))
-        logs: list[list[list[Run]]] = []
-        _times(fresh, gpu, before=lambda: logs.append(_new_logs(programs)))
+def measured(
+    name: str,
+    fresh: Callable[[], Callable[[], Any]],
+    stages: Sequence[Stage],
+    threads: Callable[[], int],
+    layers: tuple[LayerReport, ...],
+) -> Facts:
+    """Times the calls that `fresh` gives. By the end of the first, `stages` has their code."""
+    fresh()()
+    programs = [stage.result for stage in stages if stage.name == "program"]
+    gpu = next((x.device for x in programs if _is_on_triton(x)), None)
+    seconds = statistics.median(_times(fresh, gpu))
+    logs: list[list[list[Run]]] = []
+    _times(fresh, gpu, before=lambda: logs.append(_new_logs(programs)))
     own_stages = _by_program(stages)[: len(programs)]
     graphs = (_graph(own, [x[k] for x in logs]) for k, own in enumerate(own_stages))
-    reasons = dict.fromkeys(
-        why.partition("\n")[0] + "".join(f", at {x.filename}:{x.lineno}" for x in stack[-1:])
-        for why, stack in breaks
-    )
-    limit, ran = (
-        _gpu_limit(gpu) if gpu else _limit(torch.get_num_threads()),
-        tuple(filter(None, graphs)),
-    )
-    layers = source._snapshot.layers if isinstance(source, Program) else ()
-    facts = Facts(
-        name, seconds, limit, ran, tuple(reasons), tuple(dict.fromkeys(fallbacks)), layers
-    )
-    return Explanation(facts)
+    limit = _gpu_limit(gpu) if gpu else _limit(threads())
+    return Facts(name, seconds, limit, tuple(filter(None, graphs)), (), (), layers)
 
 
-def _compiled(
-    source: Any, args: Sequence[Any], kwargs: dict[str, Any], stages: list[Stage]
-) -> tuple[Callable[..., Any], Sequence[Any], Any]:
-    """The compiled source and its arguments. An exported program given none takes its example's."""
-    if is_exported(source):
-        program = exported(source, (), None, None).program
-        if not (args or kwargs) and program.example_inputs:
-            args, kwargs = program.example_inputs
-        warn_if_training(source, program)
-        source = Program(take_snapshot(Exported(program), (), Dump(stages)))
-    if isinstance(source, Program):
-        run = source._compile(None, "warn", Dump(stages))
-        return run, args, source._with_constants(args, kwargs)
-    if not callable(source):
-        raise InputError(
-            "explain takes a module, a function, a Program, an ExportedProgram or the path of a"
-            f" .pt2 file, not {type(source).__name__}"
-        )
-    watched = functools.partial(backend, stages=stages)
-    return for_compile.compiled_apart(source, lambda *x: watched(*x)), args, {}
-
-
-def _name(source: Any) -> str:
-    if isinstance(source, str | os.PathLike):
-        return Path(source).name
-    return str(getattr(source, "__name__", type(source).__name__))
-
-
-@contextlib.contextmanager
-def _fallbacks() -> Iterator[list[str]]:
-    """Yields a list that afterwards holds the lines of every `FallbackWarning`."""
-    lines: list[str] = []
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", FallbackWarning)
-        yield lines
-    for x in caught:
-        if x.category is FallbackWarning:
-            head, *listing = str(x.message).split("\n  ")
-            lines += [line + " (and the rest of its graph)" * ("whole" in head) for line in listing]
-        else:
-            warnings.warn_explicit(x.message, x.category, x.filename, x.lineno)
+def _is_on_triton(program: object) -> bool:
+    """Importing the launcher would import PyTorch."""
+    launcher = sys.modules.get("rushlight.targets.triton.launcher")
+    return isinstance(program, getattr(launcher, "TritonGraph", ()))
 
 
 def _times(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import html
 import itertools
-import os
 from collections.abc import Iterable, Iterator
 from importlib import resources
 
@@ -97,7 +96,7 @@ def _rows(facts: Facts, graph: int, step: StepFacts, times: int) -> str:
     figures[2] = _tag("td", _tag("i", class_=step.kind), step.kind)
     notes = []
     for x in step.lines:
-        place, ops = f"{os.path.basename(x.file)}:{x.number} ", ", ".join(x.ops)
+        place, ops = f"{x.place} ", ", ".join(x.ops)
         code = _tag("code", x.code or ops, title=ops)
         notes.append(_tag("div", _tag("span", place, title=x.file), code))
     if step.choice:

@@ -157,7 +157,10 @@ def _lines(sources: Sequence[SourceLocation | None]) -> tuple[Line, ...]:
     ops: defaultdict[tuple[str, int], dict[str, None]] = defaultdict(dict)
     for source in filter(None, sources):
         ops[source.file, source.line][source.op.removeprefix("aten.")] = None
-    return tuple(Line(*at, linecache.getline(*at).strip(), (*names,)) for at, names in ops.items())
+    return tuple(
+        Line(file, line, linecache.getline(file, line).strip() if line else "", (*names,))
+        for (file, line), names in ops.items()
+    )
 
 
 def _loops(kernel: n.Kernel, at: Sizes) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -18,7 +17,8 @@ def alike(steps: Sequence[StepFacts]) -> list[tuple[StepFacts, list[int]]]:
     """Slowest first: each group's first step, with the figures of them all, and their numbers."""
     groups: defaultdict[object, list[StepFacts]] = defaultdict(list)
     for x in steps:
-        groups[x.kind, x.loops, x.tiling, x.lines, x.apart, x.choice, x.loops or x.text].append(x)
+        lines = tuple(y if y.number else y.ops for y in x.lines)  # Each layer has its own nodes.
+        groups[x.kind, x.loops, x.tiling, lines, x.apart, x.choice, x.loops or x.text].append(x)
     totals = []
     for group in groups.values():
         seconds = sum(x.seconds for x in group)
@@ -49,7 +49,7 @@ def _notes(step: StepFacts) -> Iterator[str]:
     if not step.loops:
         yield step.text
     for x in step.lines:
-        yield f"{os.path.basename(x.file)}:{x.number}  {', '.join(x.ops)}"
+        yield f"{x.place}  {', '.join(x.ops)}"
     if step.choice:
         yield step.choice
     if step.apart:

@@ -49,7 +49,6 @@ def test_another_kind_of_file_is_named_with_the_way_to_make_a_pt2(content, tmp_p
         ("state dict", lambda x: torch.save(state, x, _use_new_zipfile_serialization=False)),
         ("TorchScript", lambda x: torch.jit.save(torch.jit.trace(model, torch.ones(2)), x)),
         ("safetensors", lambda x: safetensors.torch.save_file(state, x)),
-        ("ONNX", lambda x: x.write_bytes(b"\x08\x0a\x12\x07pytorch")),
         ("executable", lambda x: rushlight.export(model, (torch.ones(2),)).compile().save(x)),
         ("NumPy", lambda x: (np.savez(file := x.open("wb"), np.ones(2)), file.close())),
         ("folder", lambda x: x.mkdir()),

@@ -21,6 +21,7 @@ _WEIGHTS_ALONE = f"Build the model in Python, load its weights, and make one wit
 _REMEDIES = {
     Format.EXECUTABLE: "`rushlight run` and rushlight.load take that; here, give the .pt2 file that"
     f" it came from, or make one with {_MAKE_ONE}",
+    Format.ONNX: "rushlight.export takes that, and its to_mlir writes linalg, StableHLO or TOSA",
     Format.CHECKPOINT: _WEIGHTS_ALONE,
     Format.SAFETENSORS: _WEIGHTS_ALONE,
 }

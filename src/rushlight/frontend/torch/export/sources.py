@@ -63,8 +63,8 @@ def exported(
         return Exported(program, on_meta=hollows.originals)
     if not callable(source):
         raise InputError(
-            "export takes a module, a function, an ExportedProgram or the path of a .pt2 file,"
-            f" not {type(source).__name__}"
+            "export takes a module, a function, an ExportedProgram, an onnx.ModelProto or the path"
+            f" of a .pt2 or .onnx file, not {type(source).__name__}"
         )
     if not isinstance(args, tuple | list):
         kind = type(args).__name__

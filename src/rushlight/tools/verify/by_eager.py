@@ -1,4 +1,4 @@
-"""`rushlight.verify`: runs a model in step with eager, and finds the first op that differs.
+"""Runs a PyTorch model in step with eager, and finds the first op that differs.
 
 Each op is compiled alone and given eager's own operands, so that no error builds up from op to op.
 """
@@ -8,15 +8,15 @@ from __future__ import annotations
 import copy
 import functools
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import fx
 from torch.export import ExportedProgram
 
-from rushlight.errors import InputError, InternalError
+from rushlight.errors import InternalError
 from rushlight.frontend.torch import compat
 from rushlight.frontend.torch.export.api import export
 from rushlight.frontend.torch.export.sources import exported
@@ -26,75 +26,25 @@ from rushlight.frontend.torch.tensors import copies
 from rushlight.frontend.torch.trace.calls import in_schema_order, leaves, written_by
 from rushlight.frontend.torch.trace.capture import source_of
 from rushlight.ir import SourceLocation
-from rushlight.program.options import Options
 from rushlight.program.program import Program
-from rushlight.program.snapshot import LayerReport
 from rushlight.targets.registry import REFERENCE
 from rushlight.tools.accuracy import InFloat64, difference, widened
-from rushlight.tools.explain import layers
 from rushlight.tools.standins import standing_in
 from rushlight.tools.stepping import Stepping
+from rushlight.tools.verify.verdict import Quantize, Verdict, quantised, stage_of_op
 
 _UNINITIALISED = "empty empty_like empty_permuted empty_strided new_empty new_empty_strided"
 _PICKERS = "kthvalue median mode nanmedian sort topk"
 """Among equal values, these may give any one's index."""
 
 
-@dataclass(frozen=True)
-class Verdict:
-    """What `verify` found: true if nothing differed. `op` is None if no single op is at fault."""
-
-    checked: int
-    stage: str | None = None
-    difference: str = ""
-    op: str | None = None
-    line: str | None = None
-    unspecified: tuple[str, ...] = ()
-    """The ops whose results may rightly differ. With any, the model's own are not compared."""
-    layers: tuple[LayerReport, ...] = ()
-    error: float | None = None
-    """With `quantize`: each layer's error, and that of the quantised program's float results."""
-
-    def __bool__(self) -> bool:
-        return self.stage is None
-
-    def __str__(self) -> str:
-        if self.error is None:
-            return self._of_floats()
-        table = layers.aligned([layers.HEADINGS, *layers.rows(self.layers)])
-        summary = f"Quantised, the results differ from eager's by {self.error:.2%}."
-        return "\n".join([self._of_floats(), summary, "", *map(layers.printable, table)])
-
-    def _of_floats(self) -> str:
-        if self.stage is None and self.unspecified:
-            return (
-                f"{self.checked} ops agree with eager one by one. The results were not compared,"
-                f" since those of {', '.join(self.unspecified)} may rightly differ."
-            )
-        if self.stage is None:
-            return f"The results agree with eager's, and so did {self.checked} ops one by one."
-        what = self.op + (f", at {self.line}," if self.line else "") if self.op else "The result"
-        return f"{what} differs from eager: {self.difference}. At fault: {self.stage}."
-
-
 def verify(
     source: Any,
-    args: Sequence[Any] = (),
-    target: str = "cpu",
-    *,
-    kwargs: Mapping[str, Any] | None = None,
-    quantize: str | Callable[[Program], Program] | None = None,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None,
+    target: str,
+    quantize: Quantize | None,
 ) -> Verdict:
-    """Compare what `rushlight.export` takes with eager. Neither it nor the arguments change.
-
-    A source that is already exported, and is given no arguments, takes those of its example.
-    `quantize` is a scheme of `Program.quantize`, or a function that calls it. The verdict then also
-    has the error of the quantised program, and of each of its layers.
-    Loading a .pt2 file unpickles it, which can run any code: use only one that you trust.
-    """
-    if isinstance(source, Program):
-        raise InputError("verify needs the model, since a Program cannot run in eager")
-    Options.parse(None, {"target": target})
     with standing_in(source, args, kwargs):
         program = exported(source, args, kwargs, None).program
         given = (args, kwargs or {}) if args or kwargs else program.example_inputs or ((), {})
@@ -103,9 +53,7 @@ def verify(
         verdict = _verdict(program, compiled, given, target)
         if quantize is None:
             return verdict
-        small = quantize(compiled) if callable(quantize) else compiled.quantize(quantize)
-        if not isinstance(small, Program):
-            raise InputError(f"quantize must return a Program, not {type(small).__name__}")
+        small = quantised(compiled, quantize)
         return replace(
             verdict, layers=small._snapshot.layers, error=_error(program, small, given, target)
         )
@@ -227,8 +175,7 @@ class _OpChecker(compat.TorchDispatchMode):
             in_rule = found and self._compared(op, given, made, REFERENCE)
             self.checked = checked
             for k, text in found.items():
-                code = f"the {self._target} target's code for it"
-                stage = "the op's rule" if k in in_rule else code
+                stage = stage_of_op(self._target, k in in_rule)
                 line = str(self._source) if self._source else None
                 self._suspects.append((made[k], Verdict(self.checked, stage, text, str(op), line)))
             self.read([made[0], args, kwargs])
