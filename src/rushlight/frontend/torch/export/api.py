@@ -33,7 +33,7 @@ def export(
     if not dump.is_wanted and (found := directly(source, args, kwargs or {}, dynamic_shapes, kept)):
         return Program(found)
     traced = exported(source, args, kwargs, dynamic_shapes)
-    warn_if_training(source, traced.program)
+    warn_if_training(source, traced.program, stacklevel=4)  # The caller of `rushlight.export`.
     program = Program(take_snapshot(traced, kept, dump))
     if (args or kwargs) and is_exported(source):
         program.specialize(*args, **kwargs or {})  # They change nothing, so they had better fit.
