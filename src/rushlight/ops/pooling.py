@@ -2,12 +2,23 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 
 from rushlight import ops
 from rushlight.ir import DType, Shape, Size, Value, apply, sizes
 from rushlight.ir.primitives import Combiner, ReduceWindow
 from rushlight.ir.shapes import dense_strides
 from rushlight.ops.windows import along, interleave, polyphase, spread, take, untake, window_taps
+
+
+def covering(op: ReduceWindow, space: Shape, counts: Shape) -> ReduceWindow:
+    """`op`, with as much padding at the far end as `counts` windows need."""
+    columns = space, counts, op.window, op.strides, op.dilations, op.before
+    needed = tuple(
+        sizes.maximum((count - 1) * step + (width - 1) * gap + 1 - size - padding, 0)
+        for size, count, width, step, gap, padding in zip(*columns, strict=True)
+    )
+    return replace(op, after=needed)
 
 
 def _adaptive_taps(size: Size, count: Size) -> tuple[Value, Value]:
@@ -112,14 +123,18 @@ def unpool(rank: int, x: Value, positions: Value, shape: Shape, how: Combiner | 
 # Averages
 
 
-def divisors(op: ReduceWindow, space: Shape, counts: Shape, with_padding: bool) -> Value:
-    """How many elements each window covers, with or without those of the padding."""
+def divisors(op: ReduceWindow, space: Shape, counts: Shape, before: Shape, after: Shape) -> Value:
+    """How many elements each window covers, of the operand and of this much of its padding."""
     lengths = []
     for k in range(-len(space), 0):
-        beyond = op.before[k] if with_padding else 0
         starts = ops.sub(ops.mul(ops.iota([counts[k]]), op.strides[k]), op.before[k])
-        ends = ops.minimum(ops.add(starts, op.window[k]), space[k] + beyond)
-        lengths.append(along(ops.sub(ends, ops.maximum(starts, -beyond)), k))
+        first, end = (
+            ops.maximum(ops.sub(-before[k], starts), 0),
+            ops.sub(space[k] + after[k], starts),
+        )
+        if (gap := op.dilations[k]) != 1:
+            first, end = (ops.div(ops.add(n, gap - 1), gap) for n in (first, end))
+        lengths.append(along(ops.sub(ops.minimum(end, op.window[k]), first), k))
     return functools.reduce(ops.mul, lengths)
 
 
@@ -137,13 +152,13 @@ def avg_pool_backward(op: ReduceWindow, divisor: Value | Size, grad: Value, x: V
     for axis in range(-len(op.window), 0):
         width, size = op.window[axis], x.shape[axis]
         if (runs := polyphase(op, axis, width)) is None:
-            shares = _sliding_sums(spread(shares, axis, op, width, size), axis, width)
+            shares = sliding_sums(spread(shares, axis, op, width, size), axis, width)
             continue
         count, parts = sizes.ceil_divide(size, op.strides[axis]), []
         for run in runs:
             sums = ops.full(ops.replaced(shares.shape, axis, count), 0, shares.dtype)
             sums = (
-                _sliding_sums(run.image(shares, axis, count), axis, run.taps) if run.taps else sums
+                sliding_sums(run.image(shares, axis, count), axis, run.taps) if run.taps else sums
             )
             phases = ops.replaced(sums.shape, axis, count, run.phases)
             parts.append(ops.broadcast(ops.unsqueeze(sums, axis), phases))
@@ -151,7 +166,8 @@ def avg_pool_backward(op: ReduceWindow, divisor: Value | Size, grad: Value, x: V
     return ops.convert(shares, x.dtype)
 
 
-def _sliding_sums(x: Value, axis: int, width: Size) -> Value:
+def sliding_sums(x: Value, axis: int, width: Size) -> Value:
+    """The sum of each `width` neighbours along an axis, which is counted from the end."""
     ones, none = (1,) * -axis, (0,) * -axis
     return (
         x

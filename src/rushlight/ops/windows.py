@@ -1,8 +1,8 @@
 """What convolution, pooling, padding and resampling share: work along the last, spatial axes."""
 
 import itertools
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
 
 from rushlight import ops
 from rushlight.ir import Shape, Size, Value, sizes
@@ -107,6 +107,10 @@ def window_taps(count: Size, width: Size, step: Size, gap: Size, padding: Size) 
     return ops.add(ops.mul(ops.iota([width, 1]), gap), starts)
 
 
+Fold: TypeAlias = Callable[[Value, Size], Value]
+"""From a position in a padded axis, and the last in the operand's, to the one that it reads."""
+
+
 def reflected(position: Value, last: Size) -> Value:
     """The position in `0..last` that reflection padding reads."""
     return ops.sub(last, ops.absolute(ops.sub(last, ops.absolute(position))))
@@ -114,3 +118,23 @@ def reflected(position: Value, last: Size) -> Value:
 
 def replicated(position: Value, last: Size) -> Value:
     return ops.minimum(ops.maximum(position, 0), last)
+
+
+def edge_positions(size: Size, before: Size, after: Size, fold: Fold) -> list[Value]:
+    """The positions that a padded axis reads. If neither side crops, they are those before and
+    those after the middle, which is quicker to read as a slice."""
+    spans = [(-before, before + size + after)]
+    if sizes.known_le(0, before) and sizes.known_le(0, after):
+        spans = [(-before, before), (size, after)]
+    return [fold(ops.add(ops.iota([n]), start), size - 1) for start, n in spans]
+
+
+def pad_from_edges(x: Value, axis: int, before: Size, after: Size, fold: Fold) -> Value:
+    """Pad one axis with copies of its own elements."""
+    first, *last = (take(x, axis, at) for at in edge_positions(x.shape[axis], before, after, fold))
+    return ops.concat([first, x, *last], axis) if last else first
+
+
+def unfold(x: Value, axis: int, count: Size, width: Size, step: Size) -> Value:
+    """`count` windows along an axis, counted from the front. Each fills a new last axis."""
+    return ops.move_axes(take(x, axis, window_taps(count, width, step, 1, 0)), [axis], x.rank)

@@ -7,25 +7,18 @@ from typing import Any
 
 from rushlight import ops
 from rushlight.frontend.torch.rules.registry import aten, rule
-from rushlight.ir import DType, Size, TensorType, Value, apply, sizes
+from rushlight.ir import DType, Size, TensorType, Value, sizes
 from rushlight.ir.fourier import Fourier
 from rushlight.ops.bessel import bessel_i
 from rushlight.ops.complex import Pair
+from rushlight.ops.fourier import transform
 
 _BY_ROOT, _BY_COUNT = 1, 2
 
 
-def _along(op: Fourier, x: Value, axis: int) -> Value:
-    given = op.sides[0]
-    last = x.rank - len(given)
-    x = ops.move_axes(x, [axis], last)
-    x = ops.shape_cast(x, (*x.shape[:last], *given))
-    return ops.move_axes(apply(op, x), [last], axis)
-
-
 def _complex(x: Value, axes: Sequence[int], is_inverse: bool) -> Value:
     for axis in sorted(axes, reverse=True):
-        x = _along(Fourier(x.shape[axis], False, is_inverse), x, axis)
+        x = transform(Fourier(x.shape[axis], False, is_inverse), x, axis)
     return x
 
 
@@ -50,7 +43,7 @@ def rfft(x: Value, axes: Sequence[int], normalisation: int, is_one_sided: bool) 
     x = _scaled(x, [x.shape[k] for k in axes], normalisation)
     if not is_one_sided:
         return _complex(Pair(x, ops.full(x.shape, 0, x.dtype)).joined(), axes, False)
-    return _complex(_along(Fourier(x.shape[last], True, False), x, last), others, False)
+    return _complex(transform(Fourier(x.shape[last], True, False), x, last), others, False)
 
 
 @rule(aten._fft_c2r.default, for_complex=True)
@@ -58,7 +51,7 @@ def irfft(x: Value, axes: Sequence[int], normalisation: int, length: Size) -> Va
     *others, last = (ops.axis_of(axis, x.rank - 1) for axis in axes)
     x = ops.slice_axis(x, last, 0, length // 2 + 1)
     x = _complex(_scaled(x, [length, *(x.shape[k] for k in others)], normalisation), others, True)
-    return _along(Fourier(length, True, True), x, last)
+    return transform(Fourier(length, True, True), x, last)
 
 
 def _window(shape: Callable[..., Value], length: Size, *args: Any, out: TensorType) -> Value:

@@ -1,16 +1,27 @@
 """Views, padding, and the other ops that only rearrange elements."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rushlight import ops
 from rushlight.frontend.torch.rules.registry import Definer, aten, rule
-from rushlight.ir import DType, Shape, Size, Symbol, TensorType, Value, sizes
+from rushlight.ir import DType, Size, Symbol, TensorType, Value, sizes
 from rushlight.ir.shapes import from_front, slice_bound
 from rushlight.ops import Operand
 from rushlight.ops.indexing import triangle
-from rushlight.ops.windows import pad_or_crop, reflected, replicated, take, untake, window_taps
+from rushlight.ops.windows import (
+    Fold,
+    edge_positions,
+    pad_from_edges,
+    pad_or_crop,
+    reflected,
+    replicated,
+    take,
+    unfold,
+    untake,
+    window_taps,
+)
 
 _UNSIGNED = {1: DType.u8, 2: DType.u16, 4: DType.u32, 8: DType.u64}
 
@@ -186,12 +197,11 @@ def diagonal_backward(grad: Value, _shape: Any, *which: int, out: TensorType) ->
 
 
 @rule(aten.unfold, linear=True)
-def unfold(x: Value, dim: int, size: Size, step: Size, *, out: TensorType) -> Value:
+def unfold_(x: Value, dim: int, size: Size, step: Size, *, out: TensorType) -> Value:
     if x.rank == 0:
         return ops.broadcast(x, out.shape)
     dim = ops.axis_of(dim, x.rank)
-    windows = take(x, dim, window_taps(out.shape[dim], size, step, 1, 0))
-    return ops.move_axes(windows, [dim], x.rank)
+    return unfold(x, dim, out.shape[dim], size, step)
 
 
 @rule(aten.unfold_backward, linear=True)
@@ -214,28 +224,23 @@ def constant_pad(x: Value, amounts: Sequence[Size], fill: Operand) -> Value:
     return pad_or_crop(x, amounts[-2::-2], amounts[::-2], fill)
 
 
-def _from_edges(name: str, fold: Callable[[Value, Size], Value]) -> None:
-    def sides(shape: Shape, amounts: Sequence[Size]) -> Iterator[tuple[int, list[Value]]]:
-        """Each padded axis, with the positions that it reads. If neither side crops, they are
-        those before and those after the middle, which is quicker to read as a slice."""
+def _from_edges(name: str, fold: Fold) -> None:
+    def sides(amounts: Sequence[Size]) -> Iterator[tuple[int, Size, Size]]:
         for k, (before, after) in enumerate(zip(amounts[::2], amounts[1::2], strict=True), 1):
-            size, spans = shape[-k], [(-before, before + shape[-k] + after)]
-            if sizes.known_le(0, before) and sizes.known_le(0, after):
-                spans = [(-before, before), (size, after)]
             if (before, after) != (0, 0):
-                yield -k, [fold(ops.add(ops.iota([n]), start), size - 1) for start, n in spans]
+                yield -k, before, after
 
     @rule(*(getattr(aten, f"{name}{rank}d") for rank in (1, 2, 3)), linear=True)
     def forward(x: Value, amounts: Sequence[Size]) -> Value:
-        for axis, positions in sides(x.shape, amounts):
-            first, *last = (take(x, axis, index) for index in positions)
-            x = ops.concat([first, x, *last], axis) if last else first
+        for side in sides(amounts):
+            x = pad_from_edges(x, *side, fold)
         return x
 
     @rule(*(getattr(aten, f"{name}{rank}d_backward") for rank in (1, 2, 3)), linear=True)
     def backward(grad: Value, x: Value, amounts: Sequence[Size]) -> Value:
         sums = ops.widen(grad)
-        for axis, (first, *last) in sides(x.shape, amounts):
+        for axis, *ends in sides(amounts):
+            first, *last = edge_positions(x.shape[axis], ends[0], ends[1], fold)
             size, before, padded = x.shape[axis], first.shape[0], sums
             if not last:
                 sums = untake(padded, axis, first, size)

@@ -18,12 +18,8 @@ def _windows(combiner: Combiner, space: Shape, counts: Shape, *settings: Any) ->
     window, strides, dilations, before = (
         per_axis(setting, len(space)) for setting in (window, stride or window, dilation, padding)
     )
-    columns = space, counts, window, strides, dilations, before
-    needed = tuple(
-        sizes.maximum((count - 1) * step + (width - 1) * gap + 1 - size - padding, 0)
-        for size, count, width, step, gap, padding in zip(*columns, strict=True)
-    )
-    return ReduceWindow(strides, dilations, before, needed if ceil else before, window, combiner)
+    op = ReduceWindow(strides, dilations, before, before, window, combiner)
+    return pooling.covering(op, space, counts) if ceil else op
 
 
 def _max_pool(rank: int, x: Value, *settings: Any, out: TensorType) -> tuple[Value, Value]:
@@ -51,7 +47,8 @@ def _averaging(space: Shape, counts: Shape, *settings: Any) -> tuple[ReduceWindo
         return op, divisor
     if not ceil and (count_padding or all(padding == 0 for padding in op.before)):
         return op, sizes.product(op.window)
-    return op, pooling.divisors(op, space, counts, count_padding)
+    counted = op.before if count_padding else (0,) * len(space)
+    return op, pooling.divisors(op, space, counts, counted, counted)
 
 
 def _avg_pool(rank: int, x: Value, *settings: Any, out: TensorType) -> Value:

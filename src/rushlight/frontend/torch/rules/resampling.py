@@ -4,16 +4,14 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 from rushlight import ops
 from rushlight.frontend.torch.rules.registry import aten, rule
 from rushlight.ir import DType, Size, TensorType, Value, sizes
 from rushlight.ops import add, mul, sub
+from rushlight.ops.resampling import Taps, blended, filtered, keys_cubic
 from rushlight.ops.windows import along, take, untake
-
-Taps: TypeAlias = list[tuple[Value, Value]]
-"""Positions to read, each with its weight."""
 
 
 @dataclass(frozen=True)
@@ -115,18 +113,13 @@ def _linear(axis: _Resampling, align_corners: bool) -> Taps:
     return [(first, sub(1, beyond)), (ops.select(same, first, add(first, 1)), beyond)]
 
 
-def _keys(distance: Value, a: float) -> Value:
-    """Keys' cubic kernel, for distances up to 2."""
-    near = add(mul(mul(sub(mul(distance, a + 2), a + 3), distance), distance), 1)
-    far = sub(mul(add(mul(sub(mul(distance, a), 5 * a), distance), 8 * a), distance), 4 * a)
-    return ops.select(ops.lt(distance, 1), near, far)
-
-
 def _cubic(axis: _Resampling, align_corners: bool) -> Taps:
     first, beyond = axis.split(axis.centres(align_corners))
     short = sub(1, beyond)
     distances = add(beyond, 1), beyond, short, add(short, 1)
-    return [(add(first, k), _keys(distance, -0.75)) for k, distance in enumerate(distances, -1)]
+    return [
+        (add(first, k), keys_cubic(distance, -0.75)) for k, distance in enumerate(distances, -1)
+    ]
 
 
 def _lanczos(distance: Value) -> Value:
@@ -138,7 +131,7 @@ def _lanczos(distance: Value) -> Value:
 
 _FILTERS: dict[int, Callable[[Value], Value]] = {
     1: lambda distance: sub(1, distance),
-    2: lambda distance: _keys(distance, -0.5),
+    2: lambda distance: keys_cubic(distance, -0.5),
     3: _lanczos,
 }
 """The antialiasing kernels, by the distance that each reaches."""
@@ -210,17 +203,13 @@ def _blending(names: Sequence[str], taps: Callable[[_Resampling, bool], Taps]) -
         return ops.convert(grad, out.dtype)
 
     def blend(x: Value, k: int, axis: _Resampling, align_corners: bool) -> Value:
-        terms = [mul(take(x, k, at), along(w, k)) for at, w in taps(axis, align_corners)]
-        return functools.reduce(add, terms)
+        return blended(x, k, taps(axis, align_corners))
 
     rule(*_overloads(names))(functools.partial(_axis_by_axis, blend))
 
 
 def _antialiased(x: Value, k: int, axis: _Resampling, align_corners: bool, reach: int) -> Value:
-    places, weights = _antialias_taps(axis, align_corners, reach)
-    # A tap with no weight lies outside the kernel, where not even a NaN counts.
-    taps, outside = take(x, k, places), along(ops.eq(weights, 0), k)
-    return ops.reduce(ops.select(outside, 0, mul(taps, along(weights, k))), "add", [k - 1])
+    return filtered(x, k, *_antialias_taps(axis, align_corners, reach))
 
 
 def _antialiased_gradient(reach: int, grad: Value, *settings: Any, out: TensorType) -> Value:
