@@ -20,7 +20,7 @@ FLAGS = "-std=c99 -Wall -Wextra -pedantic -Werror"
 LINK = "main.o model.o -Wl,--fatal-warnings -o main.exe"
 LLD_LINK = "main.o model.o -lldmingw -WX -alternatename:__image_base__=__ImageBase -out:main.exe"
 QEMU = "qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"
-MINGW_LIBRARIES = "crt2.o libmingw32.a libgcc.a libmingwex.a libmsvcrt.a libkernel32.a libntdll.a"
+MINGW_LIBRARIES = "crt2.o libmingw32.a libgcc.a libmingwex.a libmsvcrt.a libkernel32.a"
 PRELUDE = """#include <assert.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -44,7 +44,7 @@ class Tools(NamedTuple):
 
     def link(self):
         if self.linker is None:
-            libraries = ["-lntdll"] if self.compiler == MINGW else ["-lm", "-lpthread"]
+            libraries = [] if self.compiler == MINGW else ["-lm", "-lpthread"]
             return [self.compiler, *LINK.split(), *libraries]
         asked = ([self.compiler, f"-print-file-name={x}"] for x in MINGW_LIBRARIES.split())
         libraries = (subprocess.check_output(x, text=True).strip() for x in asked)

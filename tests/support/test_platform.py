@@ -118,7 +118,7 @@ def test_a_frame_of_many_pages_on_a_new_thread():
 
 
 @slow_elsewhere
-def test_hundreds_of_dropped_compilations_leave_the_others_working_and_no_memory():
+def test_hundreds_of_dropped_compilations_leave_the_others_working():
     def compiled_and_checked(k):
         x = tensor(N)
         graph = graph_of([x], [ops.add(x, k)])
@@ -131,14 +131,23 @@ def test_hundreds_of_dropped_compilations_leave_the_others_working_and_no_memory
         check()
         return check
 
-    kept, sizes = [], []
-    for round in range(3):
-        kept.append([compiled_and_checked(k % 8) for k in range(80)][round])
-        gc.collect()
-        sizes.append(resident_bytes())
+    kept = [check for k in range(200) if (check := compiled_and_checked(k)) and k % 20 == 0]
+    gc.collect()
     for check in kept:
         check()
-    assert sizes[-1] - sizes[0] < 160 * (16 << 10)
+
+
+@slow_elsewhere
+def test_code_that_is_dropped_gives_its_memory_back():
+    x, target, sizes = tensor(N, N), CpuTarget(), []
+    graph = graph_of([x], [ops.matmul(x, x)])
+    code = target.generate(pipeline.to_loops(graph, row_major(graph), target, Dump()), Dump())
+    for count in (100, 500):
+        for _ in range(count):
+            target.link(code)
+        gc.collect()
+        sizes.append(resident_bytes())
+    assert sizes[1] - sizes[0] < 500 * (4 << 10)
 
 
 def scaling(factor):

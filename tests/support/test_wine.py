@@ -82,7 +82,7 @@ def test_windows_own_object_file_is_coff_with_unwind_tables(folder):
     sections = {code[20 + 40 * k :][:8].rstrip(b"\0") for k in range(count)}
     assert processor == 0x8664 and {b".text", b".pdata", b".xdata"} <= sections
     (folder / "windows" / "main.c").write_text(MAIN)
-    subprocess.run([MINGW, "main.c", "model.o", "-lntdll"], cwd=folder / "windows", check=True)
+    subprocess.run([MINGW, "main.c", "model.o"], cwd=folder / "windows", check=True)
     (x,) = (model := Layer()).arguments(300)
     command = [CI / "wine", folder / "windows" / "a.exe"]
     printed = subprocess.check_output(command, input=x.numpy().tobytes(), timeout=60)

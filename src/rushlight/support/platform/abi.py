@@ -51,7 +51,7 @@ WINDOWS = Abi(
     "windows",
     {"x86_64": "x86_64-pc-windows-msvc"},
     monotonic_clock=0,
-    link_advice="It needs only the C runtime and kernel32; with MinGW, add -lntdll.",
+    link_advice="It needs only the C runtime and kernel32.",
     object_attributes="uwtable",
     in_memory="-elf",  # Windows' calling convention, in the format that LLVM's MCJIT links best.
     adapters="windows.ll",

@@ -65,3 +65,26 @@ define LINKAGE i32 @windows.pthread_join(i64 %thread, i64 %result_at) ATTRIBUTES
   call i32 @CloseHandle(ptr %handle)
   ret i32 0
 }
+
+; LLVM refers to these two by itself. Microsoft's C runtime has them, and MinGW's does not.
+$_fltused = comdat any
+@_fltused = weak_odr constant i32 0, comdat
+
+; A stack grows one page at a time, so a large frame's prologue has each touched in turn. It passes
+; the frame's size in RAX, as this convention does, and needs every register back.
+define LINKAGE x86_regcallcc i64 @__chkstk(i64 %bytes) ATTRIBUTES "no_caller_saved_registers" {
+start:
+  %top = alloca i8
+  br label %next
+next:
+  %done = phi i64 [0, %start], [%depth, %next]
+  %further = add i64 %done, 4096
+  %has_more = icmp ult i64 %further, %bytes
+  %depth = select i1 %has_more, i64 %further, i64 %bytes
+  %offset = sub i64 0, %depth
+  %page = getelementptr i8, ptr %top, i64 %offset
+  load volatile i8, ptr %page
+  br i1 %has_more, label %next, label %end
+end:
+  ret i64 %bytes
+}
