@@ -203,3 +203,13 @@ def test_layers_that_are_written_out_make_the_kernels_of_the_fused_ops(loop_prog
         check(model, {"b": 1, "n": 9}, {"b": 2, "n": 40}, oracle=by_onnx_runtime, atol=1e-4)
         kernels.append([type(x.nests[0]) for x in loop_programs[-1].steps])
     assert kernels[0] == kernels[1] and AttentionNest in kernels[0]
+
+
+def test_attention_with_pytorchs_guard_against_nan_is_recognised(loop_programs):
+    text = """(float[2, n, 8] q, float[2, 8, n] k, float[2, n, 8] v, float[n, n] mask) => (y) {
+        s = MatMul(q, k) m = Add(s, mask) p = Softmax(m) bad = IsNaN(p) w = Where(bad, zero, p)
+        y = MatMul(w, v) }"""
+    mask, values = floats(9, 9), floats(2, 9, 8)
+    mask[3], mask[4, 0], values[1, 2, 5] = -np.inf, np.nan, np.inf
+    check(model_of(text, zero=np.float32(0)), {"n": 20}, {"n": 9, "mask": mask, "v": values})
+    assert any(isinstance(x.nests[0], AttentionNest) for x in loop_programs[-1].steps)

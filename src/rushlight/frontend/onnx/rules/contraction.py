@@ -3,6 +3,8 @@
 from rushlight import ops
 from rushlight.frontend.onnx.registry import rule
 from rushlight.ir import DType, Value, sizes
+from rushlight.ir.composites import Softmax
+from rushlight.ir.pointwise import Map, Select
 
 
 def product(a: Value, b: Value) -> Value:
@@ -24,8 +26,24 @@ def product(a: Value, b: Value) -> Value:
     return ops.matmul(ops.broadcast(a, (*batch, *a.shape[-2:])), b)
 
 
+def _guarded_softmax(x: Value) -> Value | None:
+    """`p`, if `x` is `Where(IsNaN(p), 0, p)` of a softmax, as PyTorch exports its attention."""
+    if not isinstance(x.op, Select):
+        return None
+    is_nan, zero, weights = x.operands
+    is_guard = is_nan.op == Map("ne") and is_nan.operands == (weights, weights)
+    return weights if is_guard and ops.uniform(zero) == 0 and weights.op == Softmax(x.rank - 1) else None
+
+
 @rule("MatMul")
 def matmul(a: Value, b: Value) -> Value:
+    weights = _guarded_softmax(a) if min(a.rank, b.rank) > 2 else None
+    if weights and sizes.hint(a.shape[-2]) > 1:
+        # A softmax's row is all NaN or has none, so the guard may follow the product, which is then
+        # recognised as attention. Zero weights give NaN where a column of `b` is not finite.
+        result = product(weights, b)
+        of_zeros = ops.reduce(ops.mul(b, 0), "add", [-2], keep=True)
+        return ops.select(ops.ne(result, result), of_zeros, result)
     return ops.convert(product(a, b), a.dtype)
 
 
