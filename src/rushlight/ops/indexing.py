@@ -1,15 +1,17 @@
 """Ops on positions: of the elements that are set, of a sorted order, and of distinct slices."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from rushlight import ops
 from rushlight.ir import DType, Size, Value, apply, make_node, sizes
 from rushlight.ir.composites import Sort
 from rushlight.ir.control import While, region
-from rushlight.ir.primitives import Combiner
+from rushlight.ir.primitives import Combiner, identity
 from rushlight.ops import Operand
+from rushlight.ops.elementary import floor_quotient
 
+Reduction: TypeAlias = Combiner | Literal["mean"]
 _MOST_UNROLLED_COLUMNS = 64
 """Some consumers of MLIR run a loop of sorts wrongly, so few columns do without one."""
 
@@ -41,9 +43,32 @@ def along_axis(index: Value, axis: int) -> list[Value]:
     return [index if k == axis else ops.iota(index.shape, k) for k in range(index.rank)]
 
 
-def combiner_for(dtype: DType, combiner: Combiner) -> Combiner:
-    """On flags, a sum or a maximum is "or", and a product or a minimum is "and"."""
-    return combiner if dtype is not DType.bool else "or" if combiner in ("add", "max") else "and"
+def scatter_reduce(
+    x: Value,
+    axes: Sequence[int],
+    indices: Sequence[Value],
+    updates: Value,
+    reduction: Reduction | None,
+    include_self: bool = True,
+) -> Value:
+    """A scatter with a reduction, or with none. A mean of integers is rounded down."""
+    if reduction is None:
+        return ops.scatter(x, axes, indices, updates)
+    if x.dtype.compute is not x.dtype:  # A sum in a half type would soon stop growing.
+        wide = ops.widen(x), axes, indices, ops.widen(updates)
+        return ops.convert(scatter_reduce(*wide, reduction, include_self), x.dtype)
+    combiner: Combiner = "add" if reduction == "mean" else reduction
+    if x.dtype is DType.bool:
+        combiner = "or" if combiner in ("add", "max") else "and"
+    if not include_self:
+        x = ops.scatter(x, axes, indices, ops.as_value(identity(combiner, x.dtype), x.dtype))
+    result = ops.scatter(x, axes, indices, updates, combiner)
+    if reduction != "mean":
+        return result
+    counts = ops.full(x.shape, include_self, DType.i64)
+    counts = ops.scatter(counts, axes, indices, ops.as_value(1, DType.i64), "add")
+    counts = ops.convert(ops.maximum(counts, 1), x.dtype)
+    return ops.div(result, counts) if x.dtype.is_float else floor_quotient(result, counts)
 
 
 def triangle(side: Callable[[Value, Operand], Value], x: Value, diagonal: Operand) -> Value:

@@ -87,6 +87,11 @@ def _graph_of(
         for name, x in results.items()
         if x is None or x in state.narrow
     ]
+    refused += [
+        Unsupported(f"the output {name!r}, a sequence whose length is not a constant", None)
+        for name, x in results.items()
+        if isinstance(x, TensorSequence) and x.stacks
+    ]
     if refused:
         raise (NeedsExamplesError if importer.needs_examples else UnsupportedError)(
             f"Rushlight cannot compile these in {model.title}:{list_of(refused)}"

@@ -32,9 +32,13 @@ MICROSOFT = "com.microsoft"
 
 @dataclass(frozen=True)
 class TensorSequence:
-    """ONNX's sequence, of a length that is known at export."""
+    """ONNX's sequence."""
 
     items: tuple[Value, ...]
+    stacks: frozenset[int] = frozenset()
+    """The positions of the items that each stand for all their rows, whose number may vary."""
+    earlier: object = None
+    """In a loop's body, stands for what comes before `items`, which cannot be read there."""
 
 
 Datum: TypeAlias = Value | TensorSequence | None

@@ -1,10 +1,13 @@
 """One rule for each of ONNX's ops. `registry.py` says how a rule is written."""
 
 from rushlight.frontend.onnx.rules import (  # noqa: F401
+    branches,
+    classical,
     contraction,
-    control,
     convolution,
+    einsum,
     indexing,
+    loops,
     movement,
     normalisation,
     padding,
@@ -16,6 +19,7 @@ from rushlight.frontend.onnx.rules import (  # noqa: F401
     recurrent,
     reductions,
     resizing,
+    sequences,
     shapes,
     signals,
 )

@@ -32,7 +32,11 @@ def _guarded_softmax(x: Value) -> Value | None:
         return None
     is_nan, zero, weights = x.operands
     is_guard = is_nan.op == Map("ne") and is_nan.operands == (weights, weights)
-    return weights if is_guard and ops.uniform(zero) == 0 and weights.op == Softmax(x.rank - 1) else None
+    return (
+        weights
+        if is_guard and ops.uniform(zero) == 0 and weights.op == Softmax(x.rank - 1)
+        else None
+    )
 
 
 @rule("MatMul")

@@ -1,17 +1,17 @@
 """Ops that read or write at positions that tensors give, and those that search for positions."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from rushlight import ops
 from rushlight.frontend.onnx.registry import Context, axis_in, rule
 from rushlight.frontend.onnx.rules.movement import checked
 from rushlight.frontend.onnx.tensors import InvalidError, dtype_of
 from rushlight.ir import DType, Size, Value, sizes
-from rushlight.ir.primitives import Combiner
 from rushlight.ops import indexing
 from rushlight.ops.windows import along, take
 
-_COMBINERS: dict[str, Combiner] = {"add": "add", "mul": "mul", "max": "max", "min": "min"}
+_REDUCTIONS = "none", "add", "mul", "max", "min", "mean"
 
 
 def _scalar(x: Value) -> Value:
@@ -57,16 +57,12 @@ def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0, node: Context) -
     return ops.gather(x, range(len(places)), places)
 
 
-def _scattered(x: Value, places: Sequence[Value], updates: Value, reduction: str) -> Value:
-    axes = range(len(places))
+def _scattered(x: Value, places: Sequence[Value], updates: Value, reduction: Any) -> Value:
     updates = ops.shape_cast(updates, (*places[0].shape, *x.shape[len(places) :]))
-    if reduction == "none":
-        return ops.scatter(x, axes, places, updates)
-    if reduction not in _COMBINERS:
+    if reduction not in _REDUCTIONS:
         raise InvalidError(f"the reduction is {reduction!r}")
-    combiner = indexing.combiner_for(x.dtype, _COMBINERS[reduction])
-    wide = ops.scatter(ops.widen(x), axes, places, ops.widen(updates), combiner)
-    return ops.convert(wide, x.dtype)
+    reduction = None if reduction == "none" else reduction
+    return indexing.scatter_reduce(x, range(len(places)), places, updates, reduction)
 
 
 @rule("ScatterElements", "Scatter")

@@ -9,16 +9,14 @@ from rushlight.frontend.torch.rules.pointwise import mul
 from rushlight.frontend.torch.rules.registry import Checker, Definer, aten, rule
 from rushlight.ir import DType, Size, TensorType, Value, apply, sizes
 from rushlight.ir.composites import Sort
-from rushlight.ir.primitives import Combiner, identity
 from rushlight.ops import Operand
-from rushlight.ops.elementary import floor_quotient
-from rushlight.ops.indexing import along_axis, combiner_for
+from rushlight.ops.indexing import Reduction, along_axis, scatter_reduce
 from rushlight.ops.windows import take
 
-_COMBINERS: dict[str, Combiner] = {
+_REDUCTIONS: dict[str, Reduction] = {
     "add": "add",
     "sum": "add",
-    "mean": "add",
+    "mean": "mean",
     "multiply": "mul",
     "prod": "mul",
     "amax": "max",
@@ -117,21 +115,8 @@ def _combined(
     include_self: bool = True,
 ) -> Value:
     """A scatter with one of PyTorch's named reductions, or with none."""
-    if reduction is None:
-        return ops.scatter(x, axes, indices, updates)
-    if x.dtype.compute is not x.dtype:  # A sum in a half type would soon stop growing.
-        wide = _combined(ops.widen(x), axes, indices, ops.widen(updates), reduction, include_self)
-        return ops.convert(wide, x.dtype)
-    combiner = combiner_for(x.dtype, _COMBINERS[reduction])
-    if not include_self:
-        x = ops.scatter(x, axes, indices, ops.as_value(identity(combiner, x.dtype), x.dtype))
-    result = ops.scatter(x, axes, indices, updates, combiner)
-    if reduction != "mean":
-        return result
-    counts = ops.full(x.shape, include_self, DType.i64)
-    counts = ops.scatter(counts, axes, indices, ops.as_value(1, DType.i64), "add")
-    counts = ops.convert(ops.maximum(counts, 1), x.dtype)
-    return ops.div(result, counts) if x.dtype.is_float else floor_quotient(result, counts)
+    known = None if reduction is None else _REDUCTIONS[reduction]
+    return scatter_reduce(x, axes, indices, updates, known, include_self)
 
 
 @rule(aten.scatter, aten.scatter_reduce)
