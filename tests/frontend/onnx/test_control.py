@@ -70,7 +70,7 @@ def test_branches_of_different_ranks_need_a_condition_on_sizes_which_is_then_che
     run = check(squeezing, {"n": 2, "m": 3}, {"n": 1, "m": 5}).compile()
     with pytest.raises(ValueError, match="take the other branch"):
         run(np.ones((2, 1), "f"), YES)
-    with pytest.raises(rushlight.UnsupportedError, match="If .* differ in rank"):
+    with pytest.raises(rushlight.UnsupportedError, match=r"If .* differ in rank"):
         rushlight.export(model(SQUEEZING.format("given"), flat=np.array([-1])))
 
 
@@ -127,7 +127,8 @@ def test_a_loop_appends_to_a_sequence_which_is_then_concatenated(length):
         trips = Gather(shape, zero)
         h0 = Gather(x, zero)
         s0 = SequenceConstruct(h0)
-        h, s = Loop(trips, yes, h0, s0) <body = b (int64 i, bool on, v, list) => (more, next, longer) {{
+        h, s = Loop(trips, yes, h0, s0) <
+                body = b (int64 i, bool on, v, list) => (more, next, longer) {{
             row = Gather(x, i)
             p = MatMul(v, w)
             q = Mul(p, row)
@@ -147,11 +148,12 @@ def test_a_loop_appends_to_a_sequence_which_is_then_concatenated(length):
 @slow
 @pytest.mark.parametrize("length", ["n", 40])
 def test_a_loop_may_slice_by_its_number_and_grow_what_it_carries(length):
-    growing = model(f"""(float[{length}, 4] x) => (float[a, 4] y, float[1, 4] t, float[b, 1, 4] z) {{
+    growing = model(f"""(float[{length}, 4] x) => (y, t, z) {{
         shape = Shape(x)
         trips = Gather(shape, zero)
         top = Slice(w, first, second)
-        y, t, z = Loop(trips, yes, w, top) <body = b (int64 i, bool on, v, s) => (more, next, sum, row) {{
+        y, t, z = Loop(trips, yes, w, top) <
+                body = b (int64 i, bool on, v, s) => (more, next, sum, row) {{
             from = Unsqueeze(i, first)
             to = Add(from, one)
             row = Slice(x, from, to)
@@ -183,7 +185,7 @@ def test_growth_with_no_bound_is_refused():
             next = Concat<axis=0>(v, v)  more = Identity(on)
         }>
     }""")
-    with pytest.raises(rushlight.UnsupportedError, match="Loop .* grows with no bound"):
+    with pytest.raises(rushlight.UnsupportedError, match=r"Loop .* grows with no bound"):
         rushlight.export(doubling)
     run = rushlight.export(doubling, (np.ones(2, "f"), np.array(3))).compile()
     assert run(np.ones(5, "f"), np.array(3))["y"].shape == (40,)

@@ -85,25 +85,19 @@ def test_tensor_scatter():
     check(model, {"b": 2, "n": 5, "m": 3}, {"b": 3, "n": 4, "m": 1}, oracle=by_reference)
 
 
-EQUATIONS = [
-    "bij,bjk->bik",
-    "...ij,...jk",
-    "bij,bjk,bik->b",
-    "bij,bkk->kjbi",
-    "bij,cjk->c",
-    "bij,bij->bji",
-]
-
-
 @slow
 def test_einsum_and_det():
-    operands = ["x, y", "x, y", "x, y, x", "x, y", "x, y", "x, x"]
-    nodes = (
-        f'z{k} = Einsum<equation="{equation}">({names})'
-        for k, (equation, names) in enumerate(zip(EQUATIONS, operands, strict=True))
-    )
+    products = {
+        "bij,bjk->bik": "x, y",
+        "...ij,...jk": "x, y",
+        "bij,bjk,bik->b": "x, y, x",
+        "bij,bkk->kjbi": "x, y",
+        "bij,cjk->c": "x, y",
+        "bij,bij->bji": "x, x",
+    }
+    nodes = (f'z{k} = Einsum<equation="{x}">({y})' for k, (x, y) in enumerate(products.items()))
     model = model_of(f"""(float[b, n, 4] x, float[b, 4, 4] y, float[1, n, n] s) => (
-            {", ".join(f"z{k}" for k in range(len(operands)))}, spread, d, e) {{
+            {", ".join(f"z{k}" for k in range(len(products)))}, spread, d, e) {{
         {" ".join(nodes)}
         spread = Einsum<equation="...ii,...ij->...j">(s, x)
         d = Det(y)
@@ -184,7 +178,8 @@ def test_random_ops_have_their_distributions():
 def test_optimisers_and_preprocessors():
     training = "ai.onnx.preview.training"
     model = model_of(
-        f"""(float[n, 3] x, float[n, 3] g, int64 t, int64[m] i) => (a, b, c, d, e, f, h, j, k, l, p) {{
+        f"""(float[n, 3] x, float[n, 3] g, int64 t, int64[m] i)
+            => (a, b, c, d, e, f, h, j, k, l, p) {{
         s = Abs(g)
         a, b = {training}.Adagrad<decay_factor=0.1, norm_coefficient=0.1>(rate, t, x, g, s)
         c, d, e = {training}.Adam<alpha=0.9, beta=0.5, epsilon=0.01>(rate, t, x, g, x, s)
