@@ -213,3 +213,14 @@ def test_attention_with_pytorchs_guard_against_nan_is_recognised(loop_programs):
     mask[3], mask[4, 0], values[1, 2, 5] = -np.inf, np.nan, np.inf
     check(model_of(text, zero=np.float32(0)), {"n": 20}, {"n": 9, "mask": mask, "v": values})
     assert any(isinstance(x.nests[0], AttentionNest) for x in loop_programs[-1].steps)
+
+
+def test_the_phase_of_an_empty_bin_is_no_nan():
+    prelude = "f = DFT(x) re = Gather<axis=2>(f, o) im = Gather<axis=2>(f, l) q = Div(im, re)"
+    model = outputs_of(
+        "float[n, 4, 1] x", "Atan(q)", "Atan(r)", prelude=f"{prelude} r = Div(x, x)", o=0, l=1
+    )
+    run = rushlight.export(model).compile()
+    phases, others = run(np.array([[1, 1, 1, 1], [0, 1, 2, 4]], np.float32)[..., None]).values()
+    assert_same(phases, np.arctan(np.array([[0] * 4, [0, -1.5, 0, 1.5]], np.float32)))
+    assert np.isnan(others[1, 0, 0])

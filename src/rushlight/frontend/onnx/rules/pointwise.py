@@ -9,6 +9,7 @@ from rushlight.frontend.onnx.registry import Context, rule
 from rushlight.frontend.onnx.tensors import InvalidError, dtype_of
 from rushlight.ir import DType, Value
 from rushlight.ir.pointwise import Map
+from rushlight.ir.primitives import Movement
 from rushlight.ops import activations, elementary
 
 _LARGEST_FLOAT8 = {
@@ -50,7 +51,6 @@ for _name, _function in {
     "GreaterOrEqual": ops.ge,
     "Where": ops.select,
     "Sign": widened(_sign),
-    "Atan": lambda x: ops.pointwise("atan2", x, 1),
     "Reciprocal": lambda x: ops.div(1, x),
     "Relu": lambda x: ops.maximum(x, 0),
     "Sigmoid": widened(activations.sigmoid),
@@ -61,6 +61,23 @@ for _name, _function in {
     "Min": lambda *xs: functools.reduce(ops.minimum, xs),
 }.items():
     rule(_name)(_function)  # type: ignore[type-var]
+
+
+def _is_spectrum(x: Value) -> bool:
+    while x.node and x.node.source and x.node.source.op not in ("DFT", "STFT"):
+        if not isinstance(x.op, Movement):
+            return False
+        x = x.operands[0]
+    return bool(x.node and x.node.source)
+
+
+@rule("Atan")
+def atan(x: Value) -> Value:
+    """Exporters write a spectrum's phase as `atan(imaginary / real)`. In an empty bin both are
+    rounding errors, so any angle is right; but ours may be exact zeros, whose NaN would spread."""
+    if x.op == Map("div") and all(map(_is_spectrum, x.operands)):
+        x = ops.select(ops.and_(*(ops.eq(part, 0) for part in x.operands)), 0, x)
+    return ops.pointwise("atan2", x, 1)
 
 
 @rule("Erf")
