@@ -30,6 +30,12 @@ def layer_norm(
     return [_affine(ops.mul(ops.sub(x, mean), scale), weight, bias), mean, scale]
 
 
+def rms_norm(x: Value, rank: int, eps: float) -> tuple[Value, Value]:
+    """Over the last `rank` axes, with no weight. Also gives the reciprocal root mean square."""
+    power = ops.mean(ops.mul(x, x), range(x.rank - rank, x.rank), keep=True)
+    return ops.mul(x, scale := reciprocal_deviation(power, eps)), scale
+
+
 def group_norm(
     x: Value, groups: Size, weight: Value | None, bias: Value | None, eps: float
 ) -> list[Value]:

@@ -50,6 +50,16 @@ def unpacked_nibbles(words: Value) -> Value:
     return ops.reshape(levels, ops.replaced(words.shape, -1, words.shape[-1] * NIBBLES))
 
 
+def bit_fields(x: Value, bits: int, count: int = 0, run: int = 1) -> Value:
+    """Takes `count` fields out of each integer, the lowest first, as i32. By default they fill a
+    byte. Along the last axis, a `run` of integers gives its first fields, and then its next."""
+    (*leading, length), count = x.shape, count or 8 // bits
+    runs = ops.reshape(ops.convert(x, DType.i32), (*leading, length // run, 1, run))
+    shifts = ops.convert(ops.mul(ops.iota([count, 1]), bits), DType.i32)
+    fields = ops.and_(ops.pointwise("shift_right", runs, shifts), (1 << bits) - 1)
+    return ops.reshape(fields, (*leading, length * count))
+
+
 def as_signed(levels: Value) -> Value:
     """8-bit levels as i8. Unsigned ones become 128 less, and so must their zero points."""
     if levels.dtype is DType.i8:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from rushlight import ops
 from rushlight.ir import DType, Size, Value, make_node
-from rushlight.ir.composites import AttentionBackward, BandedAttention
+from rushlight.ir.composites import Attention, AttentionBackward, BandedAttention
 from rushlight.ir.primitives import Combiner, identity
 from rushlight.ir.sparse_attention import BlockSparse
 from rushlight.ops.windows import take
@@ -113,7 +113,8 @@ def banded_attention(op: BandedAttention, *operands: Value) -> Sequence[Value]:
         ops.ge(ages, 0) if op.window is None else ops.and_(ops.ge(ages, 0), ops.lt(ages, op.window))
     )
     table = bias[0] if bias else ops.full((*query.shape[:3], key.shape[2]), 0, scale.dtype)
-    return attention(False, query, key, value, scale, ops.select(seen, table, -math.inf))
+    bias = [ops.select(seen, table, -math.inf)]
+    return make_node(Attention(False), query, key, value, scale, *bias).results
 
 
 def attention_backward(causal: bool, *operands: Value) -> Sequence[Value]:

@@ -3,7 +3,13 @@
 from __future__ import annotations
 
 from rushlight.ir import Graph, Node
-from rushlight.ir.composites import AttentionBackward, KthPosition, RepeatPositions, SegmentReduce
+from rushlight.ir.composites import (
+    AttentionBackward,
+    BandedAttention,
+    KthPosition,
+    RepeatPositions,
+    SegmentReduce,
+)
 from rushlight.loops import contractions, convolutions, lower
 from rushlight.loops.builder import LoweringOptions
 from rushlight.loops.program import LoopProgram
@@ -19,7 +25,7 @@ from rushlight.targets.triton.replay import ReplayedGraph
 from rushlight.targets.triton.scans import with_blocked_scans
 from rushlight.targets.triton.sorting import with_scratch
 
-_CPU_ONLY = KthPosition | RepeatPositions | SegmentReduce
+_CPU_ONLY = BandedAttention | KthPosition | RepeatPositions | SegmentReduce
 
 
 class TritonTarget(LoopTarget):

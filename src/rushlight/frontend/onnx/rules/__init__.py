@@ -1,14 +1,19 @@
 """One rule for each of ONNX's ops. `registry.py` says how a rule is written."""
 
 from rushlight.frontend.onnx.rules import (  # noqa: F401
+    attention,
     branches,
     classical,
     contraction,
     convolution,
     einsum,
+    fused_attention,
+    fused_layers,
+    gguf,
     indexing,
     loops,
     movement,
+    narrow_weights,
     normalisation,
     padding,
     pointwise,

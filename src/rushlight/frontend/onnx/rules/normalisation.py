@@ -32,9 +32,7 @@ def layer_norm(
 def rms_norm(
     x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Value:
-    wide, axes = ops.widen(x), range(axis_in(axis, x.rank), x.rank)
-    power = ops.mean(ops.mul(wide, wide), axes, keep=True)
-    normal = ops.mul(wide, normalisation.reciprocal_deviation(power, epsilon))
+    normal, _ = normalisation.rms_norm(ops.widen(x), x.rank - axis_in(axis, x.rank), epsilon)
     return ops.mul(ops.convert(normal, scale.dtype), ops.broadcast(scale, x.shape))
 
 

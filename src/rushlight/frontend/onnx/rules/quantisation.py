@@ -23,6 +23,7 @@ from rushlight.ops.quantisation import (
 )
 
 _NIBBLE_LIMITS: dict[int, tuple[int, int]] = {TensorProto.INT4: (-8, 7), TensorProto.UINT4: (0, 15)}
+_WIDE_ROW = 128
 
 
 def parameter(x: Value, node: Context) -> Value:
@@ -154,8 +155,11 @@ def dequantise(
 
 @rule("DynamicQuantizeLinear")
 def quantise_by_range(x: Value) -> list[Value]:
-    low = ops.minimum(ops.reduce(x, "min", range(x.rank)), 0)
-    high = ops.maximum(ops.reduce(x, "max", range(x.rank)), 0)
+    """Each row's range comes first, which threads share and a norm's kernel can take in."""
+    is_wide = x.rank > 1 and sizes.hint(x.shape[-1]) >= _WIDE_ROW
+    lows, highs = ops.reduce(x, "min", [-1] * is_wide), ops.reduce(x, "max", [-1] * is_wide)
+    low = ops.minimum(ops.reduce(lows, "min", range(lows.rank)), 0)
+    high = ops.maximum(ops.reduce(highs, "max", range(highs.rank)), 0)
     scale = ops.select(ops.eq(high, low), 1, ops.div(ops.sub(high, low), 255))
     zero = nearest_levels(ops.div(ops.neg(low), scale), 0, DType.u8)
     return [nearest_levels(ops.div(x, scale), ops.convert(zero, x.dtype), DType.u8), scale, zero]

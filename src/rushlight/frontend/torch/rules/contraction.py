@@ -1,6 +1,5 @@
 """Matmul, attention and grouped GEMM."""
 
-import math
 from typing import Any
 
 from rushlight import ops
@@ -11,6 +10,7 @@ from rushlight.ir import DType, Size, TensorType, Value, make_node, sizes
 from rushlight.ir.composites import Attention, AttentionBackward
 from rushlight.ir.sparse_attention import SparseAttention, SparseAttentionBackward
 from rushlight.ops import Operand
+from rushlight.ops.attention import attention_operands, grouped_scores
 from rushlight.ops.random import Draws
 from rushlight.ops.windows import take
 
@@ -46,35 +46,10 @@ def mv(matrix: Value, vector: Value, *, out: TensorType) -> Any:
     return as_result(ops.matmul(matrix, ops.unsqueeze(vector, 1)), out)
 
 
-def _scale(scale: float | None, query: Value) -> Value:
-    if scale is not None:
-        return ops.as_value(scale, query.dtype.compute)
-    root = ops.sqrt(ops.as_value(query.shape[-1], DType.f64))
-    return ops.convert(ops.div(1, root), query.dtype.compute)
-
-
-def _bias(mask: Value, dtype: DType) -> Value:
-    if mask.dtype is DType.bool:
-        return ops.select(mask, ops.as_value(0, dtype), -math.inf)
-    return ops.convert(mask, dtype)
-
-
-def _operands(
-    query: Value, key: Value, value: Value, mask: Value | None, scale: float | None
-) -> list[Value]:
-    """Those of an `Attention`. The tensors have rank 4, and a batch of one is broadcast."""
-    dtype, (batch, heads, queries, depth) = query.dtype.compute, query.shape
-    key = ops.broadcast(key, (batch, *key.shape[1:3], depth))
-    value = ops.broadcast(value, (*key.shape[:3], value.shape[3]))
-    scores = batch, heads, queries, key.shape[2]
-    bias = [] if mask is None else [ops.broadcast(_bias(mask, dtype), scores)]
-    return [query, key, value, _scale(scale, query), *bias]
-
-
 @rule(aten._scaled_dot_product_flash_attention_for_cpu)
 def flash_attention(query: Value, key: Value, value: Value, *settings: Any) -> tuple[Value, Value]:
     _dropout, causal, mask, scale = settings
-    operands = _operands(query, key, value, mask, scale)
+    operands = attention_operands(query, key, value, mask, scale)
     result, log_sums = make_node(Attention(causal), *operands).results
     return ops.convert(result, query.dtype), log_sums
 
@@ -88,7 +63,9 @@ def attention(query: Value, key: Value, value: Value, *settings: Any, out: Tenso
     query, key, value = (ops.unsqueeze(x, *range(4 - x.rank)) for x in (query, key, value))
     if key.shape[1] != value.shape[1]:
         return NotImplemented
-    result, _ = make_node(Attention(causal), *_operands(query, key, value, mask, scale)).results
+    result, _ = make_node(
+        Attention(causal), *attention_operands(query, key, value, mask, scale)
+    ).results
     return as_result(result, out)
 
 
@@ -104,12 +81,14 @@ def flash_attention_backward(
     grad: Value, query: Value, key: Value, value: Value, *rest: Any
 ) -> Any:
     result, log_sums, _dropout, causal, mask, scale = rest
-    return _backward(causal, grad, result, log_sums, *_operands(query, key, value, mask, scale))
+    return _backward(
+        causal, grad, result, log_sums, *attention_operands(query, key, value, mask, scale)
+    )
 
 
 def _with_dropout(query: Value, key: Value, value: Value, *settings: Any) -> list[Value]:
     mask, seed, dropout, _causal, scale = settings
-    operands = _operands(query, key, value, mask, scale)
+    operands = attention_operands(query, key, value, mask, scale)
     if seed is None:
         return operands
     shape, dtype = (*query.shape[:3], key.shape[2]), query.dtype.compute
@@ -129,13 +108,7 @@ def fused_attention_backward(grad: Value, result: Value, log_sums: Value, *args:
     return _backward(args[6], grad, result, log_sums, *_with_dropout(*args))
 
 
-@rule(flex.SCORES)
-def scores(query: Value, key: Value) -> Value:
-    (batch, heads, _, depth), (_, shared, keys, _) = query.shape, key.shape
-    repeated = ops.broadcast(ops.unsqueeze(key, 2), (batch, shared, heads // shared, keys, depth))
-    return ops.matmul(
-        query, ops.swap_axes(ops.reshape(repeated, (batch, heads, keys, depth)), 2, 3)
-    )
+rule(flex.SCORES)(grouped_scores)
 
 
 def _visible(scores: Value, visible: Value, rows: int, columns: int) -> Value:

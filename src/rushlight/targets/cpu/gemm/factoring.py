@@ -49,6 +49,11 @@ class Factored:
         inner, more = split(level, "mul")
         if scale and more:
             level, scale = inner, Apply(scale.dtype, "mul", (more, scale))
+        match level:  # Each group's own zero point is an offset, which leaves a bare nibble.
+            case Apply(dtype, "sub", (bare, zero)) if scale and not offset:
+                if Nibble.of(bare) and is_fixed(zero):
+                    level = bare
+                    offset = Apply(dtype, "neg", (Apply(dtype, "mul", (zero, scale)),))
         return Factored(level, scale, offset, run)
 
 
