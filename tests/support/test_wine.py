@@ -1,6 +1,7 @@
 """Files that pass between Linux and Windows. `make test-windows` runs this on Linux, and it runs
 itself as a script under Wine."""
 
+import re
 import struct
 import subprocess
 import sys
@@ -68,9 +69,12 @@ def test_each_system_loads_what_the_other_saved(folder):
     check(folder / "windows")
 
 
-def test_text_has_the_same_bytes(folder):
+def test_text_has_the_same_bytes_but_for_the_path_of_the_models_source(folder):
+    def text(path):
+        return re.sub(rb'"[^"]*test_wine\.py"', b"", path.read_bytes())
+
     linux, windows = (
-        {x.name: x.read_bytes() for x in (folder / system).glob("text/*") if x.suffix in SUFFIXES}
+        {x.name: text(x) for x in (folder / system).glob("text/*") if x.suffix in SUFFIXES}
         for system in ("linux", "windows")
     )
     assert len(linux) == 4 and linux == windows
