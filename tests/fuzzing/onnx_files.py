@@ -36,7 +36,8 @@ def small_models():
         model_of(
             """(int64[n] ids, float[n, 4] x) => (p, q) {
                 a = Gather(w, ids) b = Add(a, x) c = LayerNormalization(b, gain)
-                d = Gemm<transB = 1>(c, w, gain) e = Cast<to = 10>(d) p, q = Split<axis = 1>(e, parts) }""",
+                d = Gemm<transB = 1>(c, w, gain) e = Cast<to = 10>(d)
+                p, q = Split<axis = 1>(e, parts) }""",
             w=matrix, gain=matrix[0], parts=ints([1, 3]),
         ),
         model_of(
@@ -46,7 +47,10 @@ def small_models():
                 k = Constant<value_float: float = @by>() b = Mul(a, k) }""",
             shape=ints([1, 4]),
         ),
-        model_of("(float[2, 4] x) => (float[2, 4] y) { y = Add<broadcast = 1>(x, w) }", 6, w=matrix[0]),
+        model_of(
+            "(float[n, 4, 2] x) => (float[n, 4, 2] y) { y = Add<broadcast = 1, axis = 1>(x, w) }",
+            opset=6, w=matrix[0],
+        ),
     ]  # fmt: skip
 
 

@@ -3,6 +3,7 @@
 import functools
 import warnings
 
+import consumers
 import numpy as np
 import onnx
 from onnx import TensorProto, numpy_helper
@@ -11,8 +12,14 @@ from onnx.backend.test.loader import load_model_tests
 import rushlight
 from rushlight import onnx_backend
 
+DIALECTS = "linalg", "linalg-llvm", "stablehlo", "tosa"
 _NAMES = "BOOL FLOAT16 BFLOAT16 FLOAT DOUBLE INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64"
 ORDINARY = {*map(TensorProto.DataType.Value, _NAMES.split())}
+_KINDS = {
+    rushlight.UnsupportedError: "unsupported",
+    consumers.ConsumerError: "consumer",
+    AssertionError: "wrong",
+}
 
 
 @functools.cache
@@ -34,6 +41,7 @@ def as_array(x):
 def assert_agrees(ours, expected, case):
     """As ONNX's own runner compares, which is more lenient for bfloat16."""
     if isinstance(expected, list):
+        assert len(ours) == len(expected), f"{len(ours)} tensors, not {len(expected)}"
         for pair in zip(ours, expected, strict=True):
             assert_agrees(*pair, case)
         return
@@ -47,16 +55,42 @@ def assert_agrees(ours, expected, case):
     np.testing.assert_allclose(ours.astype(float), expected.astype(float), rtol, case.atol)
 
 
+def _on_consumer(case, inputs, expected, dialect):
+    """The results of the text, in the expected dtypes where MLIR spells an integer signless."""
+    inputs, expected = ([np.asarray(as_array(x)) for x in side] for side in (inputs, expected))
+    program, is_tosa = rushlight.export(case.model, inputs), dialect == "tosa"
+    options = {"level": "8k", "drop_empty": True} if is_tosa else {}
+    text = program.to_mlir(dialect.removesuffix("-llvm"), **options)
+    if dialect == "stablehlo" and program._snapshot.graph.unbacked_symbols():
+        raise rushlight.UnsupportedError("XLA runs no size that depends on data")
+    seed = [np.array(1)] * program._snapshot.draws
+    given = iter(consumers.consumer(text, dialect)(*(x for x in inputs if x.size or not is_tosa), *seed))
+    results = (next(given) if x.size or not is_tosa else x for x in expected)
+    return [
+        x.view(y.dtype) if y.dtype.kind in "biu" and x.itemsize == y.itemsize else x
+        for x, y in zip(results, expected, strict=True)
+    ]
+
+
 def outcome(name, target="cpu"):
-    """ "pass"; or "unsupported", "wrong" or "crashed", with the reason."""
+    """Gives "pass"; or "unsupported", "consumer", "wrong" or "crashed", with the reason."""
     case = all_cases()[name]
     try:
-        prepared = onnx_backend.prepare(case.model, target=target)
+        prepared = None if target in DIALECTS else onnx_backend.prepare(case.model, target=target)
         for inputs, expected in case.data_sets:
-            assert_agrees([*prepared.run([*map(as_array, inputs)])], [*expected], case)
+            if prepared:
+                results = [*prepared.run([*map(as_array, inputs)])]
+            else:
+                results = _on_consumer(case, inputs, expected, target)
+            assert_agrees(results, [*expected], case)
     except Exception as error:
-        kinds = {rushlight.UnsupportedError: "unsupported", AssertionError: "wrong"}
-        kind = next((x for type, x in kinds.items() if isinstance(error, type)), "crashed")
+        kind = next((x for type, x in _KINDS.items() if isinstance(error, type)), "crashed")
+        if kind == "wrong" and target == "linalg" and _passes_on_llvm(name):
+            return "consumer: IREE errs, where MLIR's own passes do not"
         text = " ".join(str(error).split()).split("ONNX model: ")[-1]
         return f"{kind}: {text[:240]}"
     return "pass"
+
+
+def _passes_on_llvm(name):
+    return consumers.MLIR_TOOLS.exists() and outcome(name, "linalg-llvm") == "pass"

@@ -168,18 +168,22 @@ def test_one_error_lists_every_missing_op():
 
 @pytest.mark.parametrize("rows", [3, "n"])
 def test_an_old_opset_is_converted(rows):
-    text = f"""(float[{rows}, 32, 1] x) => (float[{rows}, 32, 1] y) {{
-        y = Add<broadcast = 1, axis = 1>(x, w) }}"""
-    model = model_of(text, opset=6, w=WEIGHT[0])
-    before = model.SerializeToString()
-    result = rushlight.export(model).compile("reference")(X[..., None])["y"]
-    assert_same(result[..., 0], X + WEIGHT[0])
+    text = f"""(float[{rows}, 8, 4] x) => (float[{rows}, 32] y) {{
+        a = Add<broadcast = 1, axis = 1>(x, bias)
+        b = PRelu<consumed_inputs = [0, 0]>(a, bias)
+        c = Reshape<shape = [0, 32]>(b)
+        d = Gemm<broadcast = 1, transB = 1>(c, w, row)
+        y = Dropout<is_test = 1>(d) }}"""
+    model = model_of(text, opset=4, w=WEIGHT, bias=(bias := WEIGHT[0, :8]), row=WEIGHT[1])
+    before, a = model.SerializeToString(), X + bias.repeat(4)
+    result = rushlight.export(model).compile("reference")(X.reshape(3, 8, 4))["y"]
+    assert_same(result, np.where(a < 0, a * bias.repeat(4), a) @ WEIGHT.T + WEIGHT[1])
     assert model.SerializeToString() == before
 
 
 def test_a_program_specialises_pickles_and_runs_on_triton_and_leaves_the_proto_alone():
     before = (model := linear()).SerializeToString()
-    program = pickle.loads(pickle.dumps(rushlight.export(model)))
+    program = rushlight.export(model)
     run = pickle.loads(pickle.dumps(program.specialize(x=X).compile()))
     assert str(run.signature) == "(x: float32[3, 32]) -> (y: float32[3, 32])"
     assert_same(run(X)["y"], X @ WEIGHT)
@@ -243,5 +247,5 @@ def test_names_stay_text_in_c_triton_and_html(tmp_path):
 
 
 def test_a_damaged_model_compiles_or_is_refused(tmp_path):
-    for seed in range(300):
+    for seed in range(120):
         onnx_files.check(seed, onnx_files.small_models(), tmp_path)

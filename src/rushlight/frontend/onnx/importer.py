@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from typing import Any, NoReturn, TypeAlias
@@ -16,15 +17,16 @@ from rushlight.frontend.onnx.registry import Context, Datum, Subgraph, TensorSeq
 from rushlight.frontend.onnx.state import NeedsExampleError, State
 from rushlight.frontend.onnx.structure import needed, node_title
 from rushlight.frontend.onnx.tensors import NARROW, InvalidError, RefusalError, array_of, type_name
-from rushlight.ir import DType, SourceLocation, Value
+from rushlight.ir import DType, SourceLocation, TensorType, Value
 from rushlight.ir.graph import MisfitError, attribute_to
-from rushlight.ir.limits import MOST_CALLS, MOST_REGIONS
+from rushlight.ir.limits import MOST_BYTES, MOST_CALLS, MOST_RANK, MOST_REGIONS
 from rushlight.ir.unsupported import Unsupported
 from rushlight.support.signals import let_through
 
 Scope: TypeAlias = MutableMapping[str, Any]
 """For each name, a `Datum`; a tensor that nothing has read yet; or `_REFUSED`."""
 Opsets: TypeAlias = Mapping[str, int]
+_OBJECTIONS = onnx.checker.ValidationError, onnx.shape_inference.InferenceError
 _REFUSED = object()
 """Stands for the results of a node that was refused, and of every node that reads those."""
 
@@ -96,6 +98,8 @@ class Importer:
                 made.maps[-1][key] = self._constant(found, name), found
             found = made[key][0]
         assert found is None or isinstance(found, Value | TensorSequence)
+        if isinstance(found, Value):
+            _check_limits(found.type)
         return found
 
     def _constant(self, tensor: onnx.TensorProto | onnx.SparseTensorProto, name: str) -> Value:
@@ -121,6 +125,7 @@ class Importer:
         except RefusalError as error:
             self.needs_examples |= isinstance(error, NeedsExampleError)
             self.unsupported.append(Unsupported(f"{_title(node, opsets)} with {error}", source))
+            self._list_missing(node, opsets)
         except _RefusedOperandError:
             self._list_missing(node, opsets)
         return [_REFUSED] * len(node.output)
@@ -229,8 +234,9 @@ class Importer:
             assert schema is not None
             try:
                 body = functions.schema_body(schema, node, opset, inputs)
-            except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
-                self._blame(error, node, inputs, opsets, source)
+            except (RuntimeError, ValueError, *_OBJECTIONS) as error:
+                problem = InvalidError(error) if isinstance(error, _OBJECTIONS) else error
+                self._blame(problem, node, inputs, opsets, source)
         scope: Scope = dict.fromkeys(body.input) | dict(zip(body.input, inputs, strict=False))
         wanted = [name * bool(used) for name, used in zip(body.output, node.output, strict=False)]
         nodes, opsets = (
@@ -253,7 +259,7 @@ class Importer:
             raise error
         problem = error if isinstance(error, InvalidError) else _objection(node, inputs, opsets)
         types = ", ".join(str(x.type) for x in inputs if isinstance(x, Value))
-        if isinstance(error, MisfitError):
+        if isinstance(error, MisfitError) or str(error).endswith("the ranks differ"):
             problem = problem or "the sizes do not fit together"
         if problem:
             raise InputError(
@@ -265,6 +271,13 @@ class Importer:
         ) from error
 
 
+def _check_limits(type: TensorType) -> None:
+    if type.rank > MOST_RANK:
+        raise RefusalError(f"a tensor of rank {type.rank}, where the limit is {MOST_RANK}")
+    if math.prod(n for n in type.shape if isinstance(n, int) and n) > MOST_BYTES:
+        raise RefusalError(f"a tensor of {type}, which is beyond any memory")
+
+
 def _objection(node: onnx.NodeProto, inputs: Sequence[Datum], opsets: Opsets) -> object:
     """What ONNX's own checks of a node, and its type inference, find wrong."""
     schema = functions.schema_of(node, opsets[domain_of(node.domain)])
@@ -274,7 +287,7 @@ def _objection(node: onnx.NodeProto, inputs: Sequence[Datum], opsets: Opsets) ->
     imports = [onnx.helper.make_opsetid(*x) for x in opsets.items()]
     try:
         onnx.shape_inference.infer_node_outputs(schema, node, types, opset_imports=imports)
-    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError) as error:
+    except (*_OBJECTIONS, ValueError) as error:
         return error
     return None
 

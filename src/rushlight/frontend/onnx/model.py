@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError, EncodeError
 
 from rushlight.errors import InputError, UnsupportedError
 from rushlight.frontend.onnx.external import Folder, is_external
+from rushlight.frontend.onnx.legacy import OLDEST_OPSET, upgraded
 from rushlight.frontend.onnx.structure import (
     domain_of,
     opsets_of,
@@ -23,8 +24,6 @@ from rushlight.support import oserrors
 from rushlight.support.formats import Format, format_of, seeming
 
 __all__ = ["Model", "ModelOrigin", "domain_of", "one_line", "opsets_of", "read", "subgraphs"]
-_OLDEST_OPSET = 7
-"""Before it, ops broadcast by attributes. `onnx` converts such a model."""
 
 
 @dataclass(frozen=True)
@@ -93,7 +92,7 @@ def read(source: Model | onnx.ModelProto | str | os.PathLike[str]) -> Model:
         model = Model(_parsed(path := Path(source)), str(path), Folder(path.absolute(), str(path)))
     else:
         raise InputError(f"an ONNX model is a ModelProto or a path, not {type(source).__name__}")
-    version = opsets_of(model.proto.opset_import).get("", _OLDEST_OPSET)
+    version = opsets_of(model.proto.opset_import).get("", OLDEST_OPSET)
     if version > (newest := onnx.defs.onnx_opset_version()):
         raise UnsupportedError(
             f"{model.title} has opset {version}, and the installed onnx knows up to {newest}"
@@ -105,7 +104,7 @@ def read(source: Model | onnx.ModelProto | str | os.PathLike[str]) -> Model:
             f"cannot read {model.title}: the external data of {x.name!r} has not been loaded."
             " Pass the model's path, or call onnx.load_external_data_for_model"
         )
-    return _upgraded(model, version) if version < _OLDEST_OPSET else model
+    return _upgraded(model, version) if version < OLDEST_OPSET else model
 
 
 def _parsed(path: Path) -> onnx.ModelProto:
@@ -124,7 +123,7 @@ def _parsed(path: Path) -> onnx.ModelProto:
 
 def _upgraded(model: Model, version: int) -> Model:
     try:
-        proto = onnx.version_converter.convert_version(model.proto, _OLDEST_OPSET + 2)
+        proto = upgraded(model.proto)
     except Exception as error:  # It lets out whatever its C++ throws.
         oserrors.let_causes_through(error)
         reason = one_line(str(error).rpartition(" failed: ")[2])

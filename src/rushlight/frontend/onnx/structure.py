@@ -152,10 +152,15 @@ def _objection(node: onnx.NodeProto, opsets: dict[str, int], context: Any) -> st
         return "an attribute has no type"
     try:
         domain = domain_of(node.domain)
-        if onnx.defs.get_schema(node.op_type, opsets.get(domain, 0), domain).deprecated:
-            return None
+        schema = onnx.defs.get_schema(node.op_type, opsets.get(domain, 0), domain)
     except onnx.defs.SchemaError:
         return None
+    if schema.deprecated:
+        return None
+    last: Any = schema.inputs[-1] if schema.inputs else None
+    is_list = last and last.option.name == "Variadic" and last.is_homogeneous
+    if is_list and not all(node.input[len(schema.inputs) - 1 :]):
+        return f"one of its {last.name} is left out"
     # The checker would look for external data in the current folder, and want subgraphs sorted.
     bare = onnx.NodeProto(op_type=node.op_type, domain=domain, input=node.input, output=node.output)
     for x in node.attribute:

@@ -111,7 +111,9 @@ def expand(x: Value, shape: Value, *, node: Context) -> Value:
 
 @rule("Tile")
 def tile(x: Value, repeats: Value, *, node: Context) -> Value:
-    pairs = [*zip(node.shape(repeats), x.shape, strict=True)]
+    if len(counts := node.shape(repeats)) != x.rank:
+        raise InvalidError("it needs one repeat for each axis")
+    pairs = [*zip(counts, x.shape, strict=True)]
     spread = ops.broadcast(
         ops.unsqueeze(x, *range(0, 2 * x.rank, 2)), [n for pair in pairs for n in pair]
     )
