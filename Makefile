@@ -17,7 +17,7 @@ INTERPRET := TRITON_INTERPRET=1
 export TOSA_TOOLS := $(CURDIR)/$(TOSA)
 export TORCH_MLIR := $(CURDIR)/.venv/torch-mlir
 
-.PHONY: demo lint check-locks test test-long conformance halves test-gpu fuzz wheel bench
+.PHONY: demo lint check-locks test test-long conformance conformance-onnx halves test-gpu fuzz wheel bench
 .PHONY: bench-quantized bench-export bench-gpu bench-programs bench-pieces bench-sorting bench-ops
 .PHONY: bench-caches bench-onnx bench-tasks bench-windows test-windows test-arm
 .PHONY: bench-models bench-generate bench-shapes bench-scaling bench-training bench-serving
@@ -60,6 +60,10 @@ test-arm: .venv/arm/installed
 
 conformance: $(VENV)/installed-dev $(TOSA)/installed .venv/mlir/installed
 	$(INTERPRET) PYTHONPATH=tests $(BIN)/python -m conformance $(ARGS)
+	$(if $(ARGS),,$(MAKE) conformance-onnx)
+
+conformance-onnx: $(VENV)/installed-dev $(TOSA)/installed .venv/mlir/installed
+	$(INTERPRET) PYTHONPATH=tests $(BIN)/python -m onnx_conformance $(ARGS)
 
 halves: $(VENV)/installed-dev
 	PYTHONPATH=tests $(BIN)/python -m halves $(ARGS)
@@ -67,6 +71,7 @@ halves: $(VENV)/installed-dev
 fuzz: $(VENV)/installed-dev
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto tests/targets/cpu -k random -m 'not pretrained' --graphs 5000
 	PYTHONPATH=tests $(BIN)/python -m fuzzing.readers
+	PYTHONPATH=tests $(BIN)/python -m fuzzing.onnx_files
 	$(INTERPRET) PYTHONPATH=tests $(BIN)/python -m fuzzing $(ARGS)
 
 wheel:

@@ -38,7 +38,9 @@ def chosen_cases(options):
 def main():
     parser = argparse.ArgumentParser("onnx_conformance", description=__doc__)
     parser.add_argument("names", nargs="*", help="patterns, such as 'resize*'")
-    parser.add_argument("--target", nargs="+", help=f"reference, triton, cpu, {', '.join(DIALECTS)}")
+    parser.add_argument(
+        "--target", nargs="+", help=f"reference, triton, cpu, {', '.join(DIALECTS)}"
+    )
     parser.add_argument("--all-types", action="store_true", help="with patterns: strings and so on")
     parser.add_argument("--sample", type=int, default=150, help="the cases for each dialect")
     parser.add_argument("--jobs", type=int, help="by default 2, or 1 with patterns")
@@ -49,8 +51,10 @@ def main():
         parser.error("no case matches")
     jobs, known, results = options.jobs or (1 if options.names else 2), ledger.read(), {}
     surprises = 0
-    for case, result in isolated(lambda x: outcome(x[1], x[0]), cases, jobs, 120, 400):
-        result = results[case] = f"crashed: {result.reason}" if isinstance(result, Crash) else result
+    for case, result in isolated(lambda x: outcome(all_cases()[x[1]], x[0]), cases, jobs, 120, 400):
+        result = results[case] = (
+            f"crashed: {result.reason}" if isinstance(result, Crash) else result
+        )
         wanted = ledger.expected_kind(known, *case)
         surprises += (differs := ledger.kind_of(result) != wanted)
         if differs or (options.names and result != "pass"):

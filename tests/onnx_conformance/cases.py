@@ -1,12 +1,14 @@
 """Loads ONNX's node tests, and judges Rushlight on one."""
 
 import functools
+import importlib
 import warnings
 
 import consumers
 import numpy as np
 import onnx
 from onnx import TensorProto, numpy_helper
+from onnx.backend.test.case import node as node_cases
 from onnx.backend.test.loader import load_model_tests
 
 import rushlight
@@ -26,6 +28,15 @@ _KINDS = {
 def all_cases():
     with warnings.catch_warnings(action="ignore"):
         return {x.name.removeprefix("test_"): x for x in load_model_tests(kind="node")}
+
+
+def cases_of(*modules):
+    """Those of some modules of `onnx.backend.test.case.node`. Making them all takes seconds."""
+    with warnings.catch_warnings(action="ignore"):
+        for name in modules:
+            importlib.import_module(f"{node_cases.__name__}.{name}")
+    made = {x.name.removeprefix("test_"): x for x in node_cases._NodeTestCases}
+    return {name: x for name, x in sorted(made.items()) if name.startswith(modules)}
 
 
 def is_ordinary(case):
@@ -64,7 +75,9 @@ def _on_consumer(case, inputs, expected, dialect):
     if dialect == "stablehlo" and program._snapshot.graph.unbacked_symbols():
         raise rushlight.UnsupportedError("XLA runs no size that depends on data")
     seed = [np.array(1)] * program._snapshot.draws
-    given = iter(consumers.consumer(text, dialect)(*(x for x in inputs if x.size or not is_tosa), *seed))
+    given = iter(
+        consumers.consumer(text, dialect)(*(x for x in inputs if x.size or not is_tosa), *seed)
+    )
     results = (next(given) if x.size or not is_tosa else x for x in expected)
     return [
         x.view(y.dtype) if y.dtype.kind in "biu" and x.itemsize == y.itemsize else x
@@ -72,9 +85,8 @@ def _on_consumer(case, inputs, expected, dialect):
     ]
 
 
-def outcome(name, target="cpu"):
+def outcome(case, target="cpu"):
     """Gives "pass"; or "unsupported", "consumer", "wrong" or "crashed", with the reason."""
-    case = all_cases()[name]
     try:
         prepared = None if target in DIALECTS else onnx_backend.prepare(case.model, target=target)
         for inputs, expected in case.data_sets:
@@ -85,12 +97,12 @@ def outcome(name, target="cpu"):
             assert_agrees(results, [*expected], case)
     except Exception as error:
         kind = next((x for type, x in _KINDS.items() if isinstance(error, type)), "crashed")
-        if kind == "wrong" and target == "linalg" and _passes_on_llvm(name):
+        if kind == "wrong" and target == "linalg" and _passes_on_llvm(case):
             return "consumer: IREE errs, where MLIR's own passes do not"
         text = " ".join(str(error).split()).split("ONNX model: ")[-1]
         return f"{kind}: {text[:240]}"
     return "pass"
 
 
-def _passes_on_llvm(name):
-    return consumers.MLIR_TOOLS.exists() and outcome(name, "linalg-llvm") == "pass"
+def _passes_on_llvm(case):
+    return consumers.MLIR_TOOLS.exists() and outcome(case, "linalg-llvm") == "pass"

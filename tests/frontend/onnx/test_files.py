@@ -13,7 +13,7 @@ import safetensors.numpy
 from consumers import consumer
 from fuzzing import onnx_files
 from onnx import TensorProto, helper, numpy_helper
-from onnx_models import assert_same, by_onnx_runtime, model_of
+from onnx_models import assert_same, model_of
 
 import rushlight
 from rushlight import InputError, UnsupportedError
@@ -59,7 +59,9 @@ def test_a_bad_file_gets_one_line(content, message, tmp_path):
 @pytest.fixture
 def path(tmp_path):
     (tmp_path / "folder").mkdir()
-    onnx.save(linear(), path := tmp_path / "folder/a.onnx", save_as_external_data=True, location="w")
+    onnx.save(
+        linear(), path := tmp_path / "folder/a.onnx", save_as_external_data=True, location="w"
+    )
     return path
 
 
@@ -193,7 +195,7 @@ def test_a_program_specialises_pickles_and_runs_on_triton_and_leaves_the_proto_a
     assert_same(program.compile("triton")(X)["y"], X @ WEIGHT)
 
 
-ODD = '"\'\n\r*/ /* \\ <script>é\u2028../%s{}\0??/'
+ODD = "\"'\n\r*/ /* \\ <script>é\u2028../%s{}\0??/"
 
 
 def oddly_named():
@@ -205,7 +207,9 @@ def oddly_named():
         helper.make_node("Gather", [weight, "index"], [z], ODD * 3),
     ]
     outputs = map(helper.make_empty_tensor_value_info, (y, z))
-    graph = helper.make_graph(nodes, ODD, inputs, outputs, [numpy_helper.from_array(WEIGHT, weight)])
+    graph = helper.make_graph(
+        nodes, ODD, inputs, outputs, [numpy_helper.from_array(WEIGHT, weight)]
+    )
     model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 21)])
     return model, {x: X, other: X}, {y: X @ WEIGHT, z: WEIGHT[X.astype(int)]}
 

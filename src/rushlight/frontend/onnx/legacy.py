@@ -17,7 +17,12 @@ _HIDDEN = "rushlight.converted"
 
 
 def upgraded(original: onnx.ModelProto) -> onnx.ModelProto:
-    model = onnx.shape_inference.infer_shapes(original)
+    (model := onnx.ModelProto()).CopyFrom(original)
+    for x in model.opset_import:  # Before opset 6, few ops say what shapes they give.
+        x.version = x.version if x.domain not in ("", "ai.onnx") else OLDEST_OPSET - 1
+    model = onnx.shape_inference.infer_shapes(model)
+    del model.opset_import[:]
+    model.opset_import.extend(original.opset_import)
     graph, nodes = model.graph, list[onnx.NodeProto]()
     types = {x.name: x.type.tensor_type for x in (*graph.input, *graph.value_info, *graph.output)}
     ranks = {name: len(x.shape.dim) for name, x in types.items() if x.HasField("shape")}
