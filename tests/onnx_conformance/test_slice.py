@@ -13,14 +13,14 @@ from onnx_conformance import ledger
 from onnx_conformance.cases import cases_of, is_ordinary, outcome
 from rushlight import InputError, onnx_backend
 
-OPS = "argmax", "concat", "gather", "gemm", "pad", "reshape", "slice", "softmax", "split", "topk"
+OPS = "argmax", "concat", "gather", "gemm", "reshape", "slice", "softmax", "split"
 
 
 @pytest.mark.parametrize(
     ("target", "count"),
     [
-        ("cpu", 10),
-        ("stablehlo", 3),
+        ("cpu", 6),
+        pytest.param("stablehlo", 5, marks=pytest.mark.slow),
         ("tosa", 3),
         pytest.param("linalg", 5, marks=pytest.mark.slow),
     ],

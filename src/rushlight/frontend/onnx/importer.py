@@ -17,7 +17,7 @@ from rushlight.frontend.onnx.registry import Context, Datum, Subgraph, TensorSeq
 from rushlight.frontend.onnx.state import NeedsExampleError, State
 from rushlight.frontend.onnx.structure import needed, node_title
 from rushlight.frontend.onnx.tensors import NARROW, InvalidError, RefusalError, array_of, type_name
-from rushlight.ir import DType, SourceLocation, TensorType, Value
+from rushlight.ir import DType, SourceLocation, Value
 from rushlight.ir.graph import MisfitError, attribute_to
 from rushlight.ir.limits import MOST_BYTES, MOST_CALLS, MOST_RANK, MOST_REGIONS
 from rushlight.ir.unsupported import Unsupported
@@ -98,8 +98,7 @@ class Importer:
                 made.maps[-1][key] = self._constant(found, name), found
             found = made[key][0]
         assert found is None or isinstance(found, Value | TensorSequence)
-        if isinstance(found, Value):
-            _check_limits(found.type)
+        _check_limits(found)
         return found
 
     def _constant(self, tensor: onnx.TensorProto | onnx.SparseTensorProto, name: str) -> Value:
@@ -183,6 +182,8 @@ class Importer:
             raise
         except Exception as error:
             self._blame(error, node, inputs, opsets, source)
+        for x in results:
+            _check_limits(x)
         if any(node.output[len(results) :]):
             raise RefusalError(f"{len(node.output)} outputs")
         if all(x is None or x in state.pure for x in inputs) and not context.has_drawn:
@@ -271,8 +272,10 @@ class Importer:
         ) from error
 
 
-def _check_limits(type: TensorType) -> None:
-    if type.rank > MOST_RANK:
+def _check_limits(x: Datum) -> None:
+    if not isinstance(x, Value):
+        return
+    if (type := x.type).rank > MOST_RANK:
         raise RefusalError(f"a tensor of rank {type.rank}, where the limit is {MOST_RANK}")
     if math.prod(n for n in type.shape if isinstance(n, int) and n) > MOST_BYTES:
         raise RefusalError(f"a tensor of {type}, which is beyond any memory")
@@ -281,6 +284,8 @@ def _check_limits(type: TensorType) -> None:
 def _objection(node: onnx.NodeProto, inputs: Sequence[Datum], opsets: Opsets) -> object:
     """What ONNX's own checks of a node, and its type inference, find wrong."""
     schema = functions.schema_of(node, opsets[domain_of(node.domain)])
+    if schema is None and onnx.defs.has(node.op_type, domain_of(node.domain)):
+        return f"the model's opset has no {node.op_type}"
     if schema is None or any(subgraphs(node)):
         return None
     types = {name: functions.type_proto(x) for name, x in zip(node.input, inputs, strict=True)}

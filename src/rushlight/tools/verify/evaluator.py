@@ -120,7 +120,11 @@ class Evaluator:
         return model
 
     def _loaded(self, node: onnx.NodeProto, operands: Mapping[str, Any] | None = None) -> Any:
-        return ReferenceEvaluator(self.alone(node, operands or {}))
+        model = self.alone(node, operands or {})
+        if node.op_type == "DequantizeLinear":  # It has only the later versions, which extend it.
+            for x in model.opset_import:
+                x.version = x.version if x.domain else max(x.version, 19)
+        return ReferenceEvaluator(model)
 
     def step(self, node: onnx.NodeProto, operands: Mapping[str, Any], wide: bool) -> dict[str, Any]:
         """A node's outputs. If it does not take float64, only they are widened."""

@@ -85,9 +85,10 @@ def unsqueeze(x: Value, axes: Value, *, node: Context) -> Value:
 
 @rule("Transpose")
 def transpose(x: Value, *, perm: Sequence[int] | None = None) -> Value:
-    return ops.transpose(
-        x, range(x.rank)[::-1] if perm is None else [axis_in(k, x.rank) for k in perm]
-    )
+    order = range(x.rank)[::-1] if perm is None else [axis_in(k, x.rank) for k in perm]
+    if sorted(order) != [*range(x.rank)]:
+        raise InvalidError(f"{perm} is no order of its axes")
+    return ops.transpose(x, order)
 
 
 @rule("Concat")
