@@ -127,6 +127,17 @@ def test_verify_blames_fusion(monkeypatch):
     assert (verdict.op, verdict.stage) == (None, "fusion or the memory plan")
 
 
+def test_verify_allows_for_the_evaluators_old_ops():
+    text = """(float[2, 3, 4] x) => (y, z) {
+        a = BatchNormalization<momentum = 0.9>(x, v, v, v, v)
+        y = Softmax(a)
+        z = DequantizeLinear(levels, scale) }"""
+    weights = {"v": np.float32([1, 2, 3]), "levels": np.int8([1, 2]), "scale": np.float32(0.5)}
+    x = RANDOM.standard_normal((2, 3, 4), "f4")
+    verdict = rushlight.verify(model_of(text, 11, **weights), (x,), "reference")
+    assert verdict and verdict.checked == 3
+
+
 def test_verify_says_what_the_evaluator_lacks(monkeypatch):
     monkeypatch.setitem(registry._TABLE, (registry.MICROSOFT, "Gelu"), [])
     registry.rule("Gelu", domain=registry.MICROSOFT)(lambda x: x)

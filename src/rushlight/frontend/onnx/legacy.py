@@ -22,7 +22,9 @@ def upgraded(original: onnx.ModelProto) -> onnx.ModelProto:
     for x in model.opset_import:  # Before opset 6, few ops say what shapes they give.
         x.version = x.version if x.domain not in ("", "ai.onnx") else OLDEST_OPSET - 1
     for node in model.graph.node:
-        if node.op_type == "Reshape" and (given := [x for x in node.attribute if x.name == "shape"]):
+        if node.op_type == "Reshape" and (
+            given := [x for x in node.attribute if x.name == "shape"]
+        ):
             shape, name = given[0].ints, f"{node.output[0]} ({_HIDDEN})"
             made = helper.make_tensor(name, onnx.TensorProto.INT64, [len(shape)], shape)
             model.graph.initializer.append(made)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -28,6 +29,11 @@ from rushlight.frontend.onnx.tensors import array_of
 from rushlight.ir import Array, SourceLocation
 from rushlight.ir.unsupported import Unsupported, list_of
 from rushlight.support.signals import let_through
+
+_SOUND_FROM = {"BatchNormalization": 15, "DequantizeLinear": 19}
+"""The evaluator lacks these ops' earlier versions, or errs in them. Later ones mean the same."""
+_FLATTENING = "Hardmax", "LogSoftmax", "Softmax"
+"""Before opset 13 these take all the axes from `axis` on as one, which the evaluator forgets."""
 
 
 def is_float(x: Array) -> bool:
@@ -121,9 +127,9 @@ class Evaluator:
 
     def _loaded(self, node: onnx.NodeProto, operands: Mapping[str, Any] | None = None) -> Any:
         model = self.alone(node, operands or {})
-        if node.op_type == "DequantizeLinear":  # It has only the later versions, which extend it.
+        if node.op_type in _SOUND_FROM and not any(node.output[1:]):
             for x in model.opset_import:
-                x.version = x.version if x.domain else max(x.version, 19)
+                x.version = x.version if x.domain else max(x.version, _SOUND_FROM[node.op_type])
         return ReferenceEvaluator(model)
 
     def step(self, node: onnx.NodeProto, operands: Mapping[str, Any], wide: bool) -> dict[str, Any]:
@@ -134,6 +140,15 @@ class Evaluator:
             except UnsupportedError:
                 made = self.step(node, operands, False)
             return {name: widened(x) for name, x in made.items()}
+        if node.op_type in _FLATTENING and self._opsets.get(node.domain, 13) < 13:
+            (x,), axis = operands.values(), next((y.i for y in node.attribute), 1)
+            flat = helper.make_node(node.op_type, node.input, node.output, node.name, axis=-1)
+            rows = x.reshape(*x.shape[:axis], math.prod(x.shape[axis:]))
+            made = self._evaluated(flat, {node.input[0]: rows})
+            return {name: y.reshape(x.shape) for name, y in made.items()}
+        return self._evaluated(node, operands)
+
+    def _evaluated(self, node: onnx.NodeProto, operands: Mapping[str, Any]) -> dict[str, Any]:
         try:
             with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
                 results = self._loaded(node, operands).run(None, {**operands})

@@ -171,6 +171,11 @@ def leaky_relu(x: Value, *, alpha: float = 0.01) -> Value:
     return ops.select(ops.lt(x, 0), widened(lambda y: ops.mul(y, alpha))(x), x)
 
 
+@rule("PRelu")
+def prelu(x: Value, slope: Value) -> Value:
+    return ops.select(ops.lt(x, 0), ops.mul(x, ops.broadcast(slope, x.shape)), x)
+
+
 @rule("Cast")
 def cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
     """`round_mode` is only for a type that Rushlight lacks."""
