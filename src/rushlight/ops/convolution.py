@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from rushlight import ops
 from rushlight.ir import Shape, Size, Value, apply, sizes
-from rushlight.ir.primitives import Convolution
+from rushlight.ir.primitives import Convolution, Windowed
 from rushlight.ops.windows import (
     Phases,
     interleave,
@@ -49,11 +49,18 @@ def input_gradient(op: Convolution, x: Value, weight: Value, space: Shape) -> Va
 
 def _overlap_added(op: Convolution, x: Value, weight: Value, space: Shape) -> Value:
     """Each element of `x` times the whole window, added into place: a GEMM, and then col2im."""
-    (batch, _, *counts), (features, channels, *window) = x.shape, weight.shape
+    features, channels, *window = weight.shape
     taps = ops.move_axes(weight, [1], weight.rank - 1)
     taps = ops.reshape(taps, (features * sizes.product(window), channels, *[1] * len(space)))
     ones, none = (1,) * len(space), (0,) * len(space)
     patches = apply(Convolution(ones, ones, none, none, op.groups), x, taps)
+    return col2im(op, patches, tuple(window), space)
+
+
+def col2im(op: Windowed, patches: Value, window: Shape, space: Shape) -> Value:
+    """Adds `[batch, features * taps, *counts]` patches into their places in an image."""
+    batch, depth, *counts = patches.shape
+    features = depth // sizes.product(window)
     image, done = patches, batch * features
     for k, size in enumerate(space):
         # The other axes are merged, since TOSA has at most six.

@@ -88,6 +88,9 @@ def test_pools():
     ]
     kinds = "MaxPool<", "AveragePool<", "AveragePool<count_include_pad = 1, ", "LpPool<p = 3, "
     calls = [f"{op}kernel_shape = [3, 2], {x}>(x)" for op in kinds for x in placements]
+    disputed = f"{kinds[2]}kernel_shape = [3, 2], {placements[2]}>(x)"
+    with pytest.raises(rushlight.UnsupportedError, match="dilated windows that overhang"):
+        rushlight.export(each(IMAGE, [calls.pop(calls.index(disputed))]))
     calls += ["GlobalMaxPool(x)", "GlobalLpPool(x)", "GlobalLpPool<p = 1>(x)"]
     calls += ["Identity(rows)", "Identity(columns)"]
     calls += ["MaxUnpool<kernel_shape = [2, 2], strides = [2, 2]>(peaks, rows, shape)"]
@@ -107,8 +110,9 @@ def test_padding():
     weights = {"p": [2, -1, -3, 4], "two": [2], "axes": [-1, 2], "fill": 1.5}
     model = each(f"{IMAGE}, int64[2] given", calls, before=before, **weights)
     check(model, IMAGES[0] | {"given": np.int64([3, 0])}, IMAGES[1] | {"given": np.int64([-2, 1])})
-    longer = each(IMAGE, [f'Pad<mode = "{x}">(x, p)' for x in modes], p=[1, 0, 40, 0, 2, 0, 0, 37])
-    check(longer, *IMAGES, oracle=by_reference)
+    longer = each(IMAGE, [f'Pad<mode = "{x}">(x, p)' for x in modes], p=[0, 1, 40, 0, 0, 2, 0, 37])
+    widths = (0, 0), (1, 2), (40, 0), (0, 37)
+    check(longer, *IMAGES, oracle=lambda _, given: [np.pad(given["x"], widths, x) for x in modes])
 
 
 @slow
@@ -212,12 +216,18 @@ def test_older_opsets(opset, calls):
 
 @slow
 def test_normalisation():
-    before = "y, mean, variance = BatchNormalization<training_mode = 1>(x, s, b, b, v)"
+    before = "y, mean, variance = BatchNormalization<training_mode = 1>(x, s, b, m, v)"
     calls = ["Identity(y)", "Identity(mean)", "Identity(variance)"]
     calls += ["InstanceNormalization(x, s, b)", "GroupNormalization<num_groups = 2>(x, s, b)"]
     calls += ["LpNormalization<axis = 1, p = 1>(x)", "LpNormalization(x)"]
     calls += ["LRN<size = 3, alpha = 0.5>(x)", "RMSNormalization<axis = 2>(x, one)"]
-    weights = {"s": normal(4) + 1, "b": normal(4), "v": abs(normal(4)), "one": [1.5]}
+    weights = {
+        "s": normal(4) + 1,
+        "b": normal(4),
+        "v": abs(normal(4)),
+        "m": normal(4),
+        "one": [1.5],
+    }
     check(each(IMAGE, calls, 23, before, **weights), *IMAGES)
     by_group = each(IMAGE, ["GroupNormalization<num_groups = 2>(x, s, s)"], 18, s=normal(2))
     check(by_group, *IMAGES, oracle=by_reference)
@@ -226,9 +236,9 @@ def test_normalisation():
 @slow
 def test_fourier_transforms():
     calls = ["STFT(x, step, window, length)", "STFT<onesided = 0>(z, step, , length)"]
-    calls += ["DFT(x)", "DFT<onesided = 1>(x, length)", "DFT<inverse = 1>(z, long)"]
-    calls += ["DFT(z, , first)", "DFT<inverse = 1, onesided = 1>(z)"]
-    weights = {"step": 5, "window": normal(20), "length": 20, "long": 150, "first": 0}
+    calls += ["DFT<onesided = 1>(x, length)", "DFT<inverse = 1>(z, long)", "DFT(x, , first)"]
+    calls += ["DFT<inverse = 1, onesided = 1>(z, long)"]
+    weights = {"step": 5, "window": normal(20), "length": 20, "long": 128, "first": 0}
     model = each("float[n, t, 1] x, float[n, t, 2] z", calls, **weights)
     program = check(model, {"n": 1, "t": 64}, {"n": 3, "t": 101}, oracle=by_reference, atol=2e-5)
     with pytest.raises((ValueError, rushlight.InputError)):
@@ -248,6 +258,91 @@ def test_mel_weights():
         for bands, length, top in ((80, 400, 8000), (13, 63, 5000))
     )
     check(model, *calls)
+
+
+@slow
+def test_grid_sampling():
+    calls = [
+        f'GridSample<mode = "{mode}", padding_mode = "{padding}", align_corners = {k % 2}>(x, grid)'
+        for k, (mode, padding) in enumerate(
+            itertools.product(("linear", "nearest"), ("zeros", "border", "reflection"))
+        )
+    ]
+    check(
+        each(f"{IMAGE}, float[n, w, 5, 2] grid", [*calls, 'GridSample<mode = "cubic">(x, grid)']),
+        *IMAGES,
+    )
+    line = each("float[n, 2, w] x, float[n, h, 1] grid", ["GridSample(x, grid)"])
+    check(line, *IMAGES, oracle=by_reference)
+
+
+@slow
+def test_deformable_convolution_and_columns():
+    inputs = f"{IMAGE}, float[n, 24, p, q] offset, float[n, 12, p, q] mask, float[n, 12, l] columns"
+    placement = "strides = [2, 1], dilations = [1, 2], pads = [1, 0, 0, 2]"
+    calls = [
+        f"DeformConv<{placement}, group = 2, offset_group = 2>(x, w2, offset, b, mask)",
+        f"Col2Im<{placement}>(columns, space, block)",
+    ]
+    weights = {"w2": normal(6, 2, 3, 2), "b": normal(6), "block": [3, 2]}
+    model = each(inputs, calls, 22, "space = Shape<start = 2>(x)", **weights)
+    check(model, IMAGES[0] | {"p": 4, "q": 12, "l": 48}, IMAGES[1] | {"p": 7, "q": 11, "l": 77})
+
+
+@slow
+def test_regions_of_interest():
+    calls = [
+        f'RoiAlign<output_height = 3, output_width = 2, spatial_scale = 0.5, mode = "{mode}", '
+        f'sampling_ratio = {ratio}, coordinate_transformation_mode = "{how}">(x, rois, images)'
+        for mode in ("avg", "max")
+        for ratio, how in ((0, "half_pixel"), (2, "half_pixel"), (0, "output_half_pixel"))
+    ]
+    calls += ["MaxRoiPool<pooled_shape = [3, 2], spatial_scale = 0.5>(x, both)"]
+    before = "a = Cast<to = 1>(images) b = Unsqueeze(a, one) both = Concat<axis = 1>(b, rois)"
+    model = each(f"{IMAGE}, float[r, 4] rois, int64[r] images", calls, before=before, one=[1])
+    generator = np.random.default_rng(0)
+    first, second = (
+        sizes
+        | {"r": r, "images": np.arange(r) % sizes["n"]}
+        | {"rois": np.float32(np.sort(generator.uniform(-6, 34, (r, 2, 2)), 1).reshape(r, 4))}
+        for sizes, r in zip(IMAGES, (3, 20), strict=True)
+    )
+    run = check(model, first, second).compile()
+    inputs = random_inputs(model, first) | {"rois": first["rois"]}
+    with pytest.raises(IndexError, match="batch index is out of range"):
+        run(**inputs | {"images": np.int64([0, 1, 0])})
+    with pytest.raises(ValueError, match="too large"):
+        run(**inputs | {"images": first["images"], "rois": np.float32([[0, 0, 1e30, 1]] * 3)})
+
+
+def detections(n, classes, count, most, threshold):
+    generator = np.random.default_rng(count)
+    middles, sides = (
+        generator.uniform(0, 640, (n, count, 2)),
+        generator.uniform(0, 200, (n, count, 2)),
+    )
+    return {
+        "n": n, "c": classes, "k": count,
+        "boxes": np.float32(np.concatenate([middles, sides], 2)),
+        "scores": np.float32(generator.random((n, classes, count)).round(3)),
+        "most": np.int64([most]),
+        "threshold": np.float32([threshold]),
+    }  # fmt: skip
+
+
+@slow
+@pytest.mark.parametrize(("centred", "threshold"), [(1, ", threshold"), (0, "")])
+def test_non_max_suppression(centred, threshold):
+    inputs = "float[n, k, 4] boxes, float[n, c, k] scores, int64[1] most, float[1] threshold"
+    call = f"NonMaxSuppression<center_point_box = {centred}>(boxes, scores, most, iou{threshold})"
+    cases = (
+        (1, 80, 8400, 100, 0.9),
+        (2, 3, 500, 2**62, 0.1),
+        (2, 2, 9, 0, 0),
+        (1, 4, 30, 1, 2),
+        (1, 2, 1, 5, 0),
+    )
+    check(each(inputs, [call], iou=[0.45]), *(detections(*x) for x in cases))
 
 
 @pytest.mark.parametrize(

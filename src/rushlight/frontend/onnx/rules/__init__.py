@@ -24,7 +24,9 @@ from rushlight.frontend.onnx.rules import (  # noqa: F401
     recurrent,
     reductions,
     resizing,
+    sampling,
     sequences,
     shapes,
     signals,
+    suppression,
 )

@@ -1,13 +1,17 @@
-"""Convolution and its transpose."""
+"""Convolution, its transposed and deformable forms, and `Col2Im`."""
+
+import functools
 
 from rushlight import ops
-from rushlight.frontend.onnx.registry import rule
+from rushlight.frontend.onnx.registry import Context, rule
 from rushlight.frontend.onnx.rules import windows
 from rushlight.frontend.onnx.rules.windows import Ints
 from rushlight.frontend.onnx.tensors import InvalidError
-from rushlight.ir import Shape, Size, Value, apply, sizes
+from rushlight.ir import DType, Shape, Size, Value, apply, sizes
 from rushlight.ir.primitives import Convolution
-from rushlight.ops.convolution import input_gradient
+from rushlight.ops.convolution import col2im, input_gradient
+from rushlight.ops.indexing import coordinates
+from rushlight.ops.sampling import corner_terms
 from rushlight.ops.windows import along
 
 
@@ -105,3 +109,67 @@ def conv_transpose(
     op = Convolution(given.strides, given.dilations, *ends, group)
     result = input_gradient(op, with_channels(x, weight.shape[0]), weight, space)
     return ops.convert(biased(windows.with_space(result, space), bias), x.dtype)
+
+
+@rule("DeformConv")
+def deform_conv(
+    x: Value,
+    weight: Value,
+    offset: Value,
+    bias: Value | None = None,
+    mask: Value | None = None,
+    *,
+    dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    offset_group: int = 1,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Value:
+    """Samples each window into a column, which a 1×1 convolution then multiplies."""
+    weight, rank = filters(x, weight, group, kernel_shape), x.rank - 2
+    op, counts = convolution_of(x, weight, dilations=dilations, pads=pads, strides=strides)
+    batch, channels, window = x.shape[0], weight.shape[1] * group, weight.shape[2:]
+    if offset_group < 1 or sizes.known_le(1, channels % offset_group):
+        raise InvalidError(f"its channels do not divide into {offset_group} groups of offsets")
+    images, taps = batch * offset_group, sizes.product(window)
+    offset = ops.shape_cast(ops.widen(offset), (batch, offset_group * taps * rank, *counts))
+    offset, points = ops.reshape(offset, (images, taps, rank, *counts)), []
+    for k, tap in enumerate(coordinates(ops.iota((taps, *counts)), window)):
+        start = ops.sub(ops.mul(ops.iota(counts, k), op.strides[k]), op.before[k])
+        place = ops.convert(ops.add(start, ops.mul(tap, op.dilations[k])), offset.dtype)
+        shift = ops.reshape(ops.slice_axis(offset, 2, k, 1), (images, taps, *counts))
+        points.append(ops.add(shift, place))
+    planes = ops.reshape(
+        with_channels(x, channels), (images, channels // offset_group, *x.shape[2:])
+    )
+    columns = ops.move_axes(functools.reduce(ops.add, corner_terms(planes, points)), [-1], 1)
+    if mask:
+        mask = ops.shape_cast(ops.widen(mask), (batch, offset_group * taps, *counts))
+        columns = ops.mul(columns, ops.reshape(mask, (images, 1, taps, *counts)))
+    columns = ops.reshape(columns, (batch, channels * taps, *counts))
+    flat = ops.reshape(ops.widen(weight), (weight.shape[0], weight.shape[1] * taps, *[1] * rank))
+    return ops.convert(conv(columns, flat, bias, group=group), x.dtype)
+
+
+@rule("Col2Im")
+def columns_to_image(
+    x: Value,
+    image_shape: Value,
+    block_shape: Value,
+    *,
+    dilations: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+    node: Context,
+) -> Value:
+    space, window = (tuple(node.shape(y)) for y in (image_shape, block_shape))
+    if x.rank != 3 or len(space) != len(window) or 0 in window:
+        raise InvalidError("its input is not of rank 3, or its blocks do not suit its image")
+    op, counts = windows.placed(space, window, "NOTSET", dilations, pads, strides)
+    window = tuple(sizes.maximum(n, 1) for n in window)
+    depth = x.shape[1] // sizes.product(window) * sizes.product(window)
+    columns = ops.shape_cast(x, (x.shape[0], depth, sizes.product(counts)))
+    columns = ops.convert(columns, DType.i32 if x.dtype is DType.bool else x.dtype.compute)
+    patches = ops.reshape(columns, (x.shape[0], depth, *counts))
+    return ops.convert(col2im(op, patches, window, space), x.dtype)

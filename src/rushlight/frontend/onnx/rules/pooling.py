@@ -7,7 +7,7 @@ from rushlight import ops
 from rushlight.frontend.onnx.registry import Context, rule
 from rushlight.frontend.onnx.rules import windows
 from rushlight.frontend.onnx.rules.windows import Ints
-from rushlight.frontend.onnx.tensors import InvalidError
+from rushlight.frontend.onnx.tensors import InvalidError, RefusalError
 from rushlight.ir import Shape, Size, Value, apply, sizes
 from rushlight.ir.primitives import Combiner, ReduceWindow
 from rushlight.ir.shapes import dense_strides
@@ -73,7 +73,16 @@ def average_pool(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Value:
+    """What `ceil_mode` adds is not padding, and is never counted, as in PyTorch and ONNX Runtime.
+    ONNX's reference evaluator counts it. For dilated windows so do ONNX's tests, while no exporter
+    relies on either answer, so those are refused."""
     op, counts, after = _pool("add", x, kernel_shape, auto_pad, ceil_mode, dilations, pads, strides)
+    if (
+        count_include_pad
+        and max(dilations or [1]) > 1
+        and not all(map(sizes.known_le, op.after, after))
+    ):
+        raise RefusalError("count_include_pad, and dilated windows that overhang the padding")
     counted = (op.before, after) if count_include_pad else ((0,) * len(counts),) * 2
     divisor: Value | Size = sizes.product(op.window)
     if counted != (op.before, op.after):

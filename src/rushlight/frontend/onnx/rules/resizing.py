@@ -25,9 +25,11 @@ from rushlight.ops.windows import along, take
 _CENTRED = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")
 _FROM_EDGE = ("asymmetric", "tf_half_pixel_for_nn")
 _CROP = "tf_crop_and_resize"
+_TIE = 1e-6
+"""A coordinate that is this close to a half is taken for one that rounding has moved."""
 _ROUNDINGS: dict[str, Callable[[Value], Value]] = {
-    "round_prefer_floor": lambda x: ops.pointwise("ceil", sub(x, 0.5)),
-    "round_prefer_ceil": lambda x: ops.floor(add(x, 0.5)),
+    "round_prefer_floor": lambda x: _rounded_up_from(x, 0.5 + _TIE),
+    "round_prefer_ceil": lambda x: _rounded_up_from(x, 0.5 - _TIE),
     "floor": ops.floor,
     "ceil": lambda x: ops.pointwise("ceil", x),
 }
@@ -138,6 +140,11 @@ def _by_sizes(space: Sequence[Size], wanted: Sequence[Size], policy: str) -> lis
 
 
 # Interpolation
+
+
+def _rounded_up_from(x: Value, fraction: float) -> Value:
+    whole = ops.floor(x)
+    return ops.select(ops.ge(sub(x, whole), fraction), add(whole, 1), whole)
 
 
 def _repeated(x: Value, k: int, times: int) -> Value:
