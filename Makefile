@@ -52,7 +52,7 @@ test-long: $(VENV)/installed-dev $(TOSA)/installed .venv/torch-mlir/installed
 
 # Other platforms' builds of Python and PyTorch, under Wine and under qemu-user. See docs/versions.md.
 test-windows: .venv/windows/installed
-	OMP_WAIT_POLICY=passive .ci/windows-python -m pytest -q -n auto --maxprocesses 8 $(or $(ARGS),@tests/windows.txt)
+	OMP_WAIT_POLICY=passive .ci/windows-python -m pytest -q $(or $(ARGS),@tests/windows.txt)
 	$(if $(ARGS),,$(BIN)/pytest -q -m wine tests/support/test_wine.py tests/program/test_object_file.py)
 
 test-arm: .venv/arm/installed
