@@ -167,6 +167,9 @@ def test_scales_and_sizes_that_come_from_data():
     first = {"given": np.float32([2, 0.7]), "wanted": np.int64([3, 20])}
     second = {"given": np.float32([0.4, 1]), "wanted": np.int64([14, 1])}
     run = check(model, IMAGES[0] | first, IMAGES[1] | second).compile()
+    inputs = random_inputs(model, IMAGES[1]) | second
+    inputs["x"][1] = np.nan
+    assert all(np.isfinite(y[0]).all() for y in run(**inputs).values())
     with pytest.raises(ValueError, match="a scale is not a positive number"):
         run(**random_inputs(model, IMAGES[0]) | first | {"given": np.float32([1, -1])})
 
@@ -237,7 +240,7 @@ def test_normalisation():
 def test_fourier_transforms():
     calls = ["STFT(x, step, window, length)", "STFT<onesided = 0>(z, step, , length)"]
     calls += ["DFT<onesided = 1>(x, length)", "DFT<inverse = 1>(z, long)", "DFT(x, , first)"]
-    calls += ["DFT<inverse = 1, onesided = 1>(z, long)"]
+    calls += ["DFT<inverse = 1, onesided = 1>(z, long)", "DFT<inverse = 1>(x, step)"]
     weights = {"step": 5, "window": normal(20), "length": 20, "long": 128, "first": 0}
     model = each("float[n, t, 1] x, float[n, t, 2] z", calls, **weights)
     program = check(model, {"n": 1, "t": 64}, {"n": 3, "t": 101}, oracle=by_reference, atol=2e-5)

@@ -109,6 +109,18 @@ def axis_in(axis: int, rank: int) -> int:
     return axis % rank
 
 
+def one_of(name: str, given: object, *choices: object) -> int:
+    """Which of its choices an attribute has."""
+    if given not in choices:
+        raise InvalidError(f"its {name} is {given!r}, and not one of {choices}")
+    return choices.index(given)
+
+
+def unless_empty(x: Value | None) -> Value | None:
+    """Some ops take an empty tensor for an input that is left out."""
+    return None if x is None or x.type.count == 0 else x
+
+
 class Rule(NamedTuple):
     function: Callable[..., Any]
     until: float

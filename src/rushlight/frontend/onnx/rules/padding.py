@@ -1,8 +1,7 @@
 """`Pad`."""
 
 from rushlight import ops
-from rushlight.frontend.onnx.registry import Context, axis_in, rule
-from rushlight.frontend.onnx.rules.windows import one_of
+from rushlight.frontend.onnx.registry import Context, axis_in, one_of, rule
 from rushlight.frontend.onnx.tensors import InvalidError
 from rushlight.ir import Size, Value, sizes
 from rushlight.ops.windows import Fold, pad_from_edges, pad_or_crop, reflected, replicated

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 from rushlight import ops
-from rushlight.frontend.onnx.registry import Context, rule
+from rushlight.frontend.onnx.registry import Context, one_of, rule
 from rushlight.frontend.onnx.rules import windows
 from rushlight.frontend.onnx.rules.windows import Ints
 from rushlight.frontend.onnx.tensors import InvalidError, RefusalError
@@ -53,7 +53,7 @@ def max_pool(
 ) -> list[Value]:
     op, counts, _ = _pool("max", x, kernel_shape, auto_pad, ceil_mode, dilations, pads, strides)
     (peaks, places), space = pooling.max_pool(op, x, counts), x.shape[2:]
-    if windows.one_of("storage_order", storage_order, 0, 1):
+    if one_of("storage_order", storage_order, 0, 1):
         columns = zip(space, dense_strides(space), dense_strides(space[::-1])[::-1], strict=True)
         steps = (ops.mul(ops.rem(ops.div(places, old), n), new) for n, old, new in columns)
         places = functools.reduce(ops.add, steps)

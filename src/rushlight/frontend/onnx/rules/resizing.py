@@ -13,8 +13,8 @@ from fractions import Fraction
 import numpy as np
 
 from rushlight import ops
-from rushlight.frontend.onnx.registry import Context, axis_in, rule
-from rushlight.frontend.onnx.rules.windows import Ints, one_of
+from rushlight.frontend.onnx.registry import Context, axis_in, one_of, rule, unless_empty
+from rushlight.frontend.onnx.rules.windows import Ints
 from rushlight.frontend.onnx.tensors import InvalidError
 from rushlight.ir import DType, Size, Value, sizes
 from rushlight.ir.primitives import Concat
@@ -179,6 +179,8 @@ class _Filter:
         if self.exclude_outside:
             total = functools.reduce(add, weights)
             weights = [div(weight, total) for weight in weights]
+        # A point on an element reads no other, so no NaN spreads along an unchanged axis.
+        places = [ops.select(ops.eq(at, first), places[self.reach - 1], place) for place in places]
         return blended(x, k, [*zip(places, weights, strict=True)])
 
     def _antialiased(self, x: Value, k: int, axis: _Axis, at: Value) -> Value:
@@ -203,11 +205,6 @@ def _rounded_to(x: Value, dtype: DType) -> Value:
     if x.dtype.is_float and not dtype.is_float:
         x = ops.minimum(ops.maximum(ops.pointwise("round", x), dtype.limits[0]), dtype.limits[1])
     return ops.convert(x, dtype)
-
-
-def _given(x: Value | None) -> Value | None:
-    """Opset 11 has an empty tensor in the place of an input that is left out."""
-    return None if x is None or x.type.count == 0 else x
 
 
 def _axes(
@@ -256,7 +253,9 @@ def resize(
     reach = one_of("mode", mode, "nearest", "linear", "cubic")
     blend = _Filter(reach, cubic_coeff_a, bool(antialias), bool(exclude_outside))
     chosen = [axis_in(k, x.rank) - x.rank for k in axes or range(x.rank)]
-    resized = _axes(x, chosen, _given(scales), _given(counts), keep_aspect_ratio_policy, node)
+    resized = _axes(
+        x, chosen, unless_empty(scales), unless_empty(counts), keep_aspect_ratio_policy, node
+    )
     ends = _scalars(roi, node) if roi and how == _CROP else []
     if how == _CROP and len(ends) != 2 * len(chosen):
         raise InvalidError(f"its roi has {len(ends)} numbers for {len(chosen)} axes")

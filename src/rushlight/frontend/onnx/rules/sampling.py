@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 from rushlight import ops
-from rushlight.frontend.onnx.registry import Context, rule
+from rushlight.frontend.onnx.registry import Context, one_of, rule
 from rushlight.frontend.onnx.rules import windows
 from rushlight.frontend.onnx.tensors import InvalidError
 from rushlight.ir import DType, Shape, Value, apply
@@ -26,8 +26,8 @@ def grid_sample(
     padding_mode: str = "zeros",
 ) -> Value:
     """Before opset 20, the modes were called bilinear and bicubic."""
-    kernel = windows.one_of("mode", mode.removeprefix("bi"), "linear", "nearest", "cubic")
-    padding = windows.one_of("padding_mode", padding_mode, "zeros", "border", "reflection")
+    kernel = one_of("mode", mode.removeprefix("bi"), "linear", "nearest", "cubic")
+    padding = one_of("padding_mode", padding_mode, "zeros", "border", "reflection")
     if grid.rank != len(windows.space_of(x)) + 2:
         raise InvalidError("its input and its grid differ in rank")
     wide = x.dtype.compute if x.dtype.is_float else DType.f64
@@ -102,10 +102,8 @@ def roi_align(
     """As ONNX's tests define it, the mode `max` takes the greatest of the weighted corners, and
     does not interpolate."""
     how = coordinate_transformation_mode or "output_" * (node.opset < 16) + "half_pixel"
-    is_shifted = windows.one_of(
-        "coordinate_transformation_mode", how, "output_half_pixel", "half_pixel"
-    )
-    is_max = windows.one_of("mode", mode, "avg", "max")
+    is_shifted = one_of("coordinate_transformation_mode", how, "output_half_pixel", "half_pixel")
+    is_max = one_of("mode", mode, "avg", "max")
     left, top, right, bottom = (
         sub(mul(y, spatial_scale), is_shifted / 2) for y in _columns(x, rois, 4)
     )

@@ -7,7 +7,7 @@ from rushlight.ir import DType, Size, Value, sizes
 from rushlight.ir.fourier import Fourier
 from rushlight.ops import add, div, mul, sub
 from rushlight.ops.fourier import transform
-from rushlight.ops.windows import pad_or_crop, unfold
+from rushlight.ops.windows import along, pad_or_crop, take, unfold
 
 _MEL_KNEE = 700
 """The frequency, in hertz, at which the mel scale turns from linear to logarithmic."""
@@ -34,14 +34,22 @@ def _transformed(x: Value, axis: int, length: Size, inverse: bool, onesided: boo
         raise RefusalError("a signal that may be either real or complex")
     if parts not in (1, 2):
         raise InvalidError(f"the last axis of a signal has 1 or 2 elements, and not {parts}")
-    op = Fourier(length, onesided, inverse)
-    x = _with_length(div(x, length) if inverse else x, axis, op.sides[0][0])
-    if onesided and not inverse:
-        if parts == 2:
-            raise InvalidError("a complex signal has no one-sided transform")
-        return transform(op, ops.reshape(x, x.shape[:-1]), axis)
-    result = transform(op, ops.pad(x, [0], [2 - parts]), axis)
-    return ops.unsqueeze(result, -1) if onesided else result
+    if parts == 2 and onesided and not inverse:
+        raise InvalidError("a complex signal has no one-sided transform")
+    x = div(x, length) if inverse else x
+    if parts == 2 or (onesided and inverse):
+        op = Fourier(length, onesided, inverse)
+        x = ops.pad(_with_length(x, axis, op.sides[0][0]), [0], [2 - parts])
+        return ops.unsqueeze(transform(op, x, axis), *[-1] * onesided)
+    x = _with_length(ops.reshape(x, x.shape[:-1]), axis, length)
+    half = transform(Fourier(length, True, False), x, axis)
+    if onesided:
+        return half
+    # The rest of a real signal's spectrum is the conjugate of the first half, as is its inverse's.
+    bins = ops.iota([length])
+    whole = take(half, axis, ops.minimum(bins, sub(length, bins)))
+    is_conjugate = along((ops.le if inverse else ops.gt)(bins, length // 2), axis - half.rank)
+    return ops.select(ops.and_(is_conjugate, ops.eq(ops.iota([2]), 1)), ops.neg(whole), whole)
 
 
 @rule("DFT")

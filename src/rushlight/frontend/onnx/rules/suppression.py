@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 
 from rushlight import ops
-from rushlight.frontend.onnx.registry import Context, rule
-from rushlight.frontend.onnx.rules.windows import one_of
+from rushlight.frontend.onnx.registry import Context, one_of, rule, unless_empty
 from rushlight.frontend.onnx.tensors import InvalidError
 from rushlight.ir import DType, Shape, Value, make_node, sizes
 from rushlight.ir.control import While, region
@@ -93,7 +92,7 @@ def _kept(shape: Shape, candidates: Value, *settings: Value) -> Sequence[Value]:
 
 
 def _scalar(x: Value | None) -> Value | None:
-    return None if x is None or x.type.count == 0 else ops.reshape(x, ())
+    return (given := unless_empty(x)) and ops.reshape(given, ())
 
 
 @rule("NonMaxSuppression")

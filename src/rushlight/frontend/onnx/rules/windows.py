@@ -4,19 +4,13 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from rushlight import ops
+from rushlight.frontend.onnx.registry import one_of
 from rushlight.frontend.onnx.tensors import InvalidError
 from rushlight.ir import Shape, Size, Value, sizes
 from rushlight.ir.primitives import Windowed
 
 Ints: TypeAlias = Sequence[int] | None
 SAME = ("SAME_UPPER", "SAME_LOWER")
-
-
-def one_of(name: str, given: object, *choices: object) -> int:
-    """Which of its choices an attribute has."""
-    if given not in choices:
-        raise InvalidError(f"its {name} is {given!r}, and not one of {choices}")
-    return choices.index(given)
 
 
 def space_of(x: Value) -> Shape:
