@@ -34,7 +34,7 @@ ONLY_ON_LINUX = [
     "targets/triton",
 ]
 LACKS_XLA = not LINUX and not find_spec("jax")
-"""`make test-windows` installs no JAX, which crashes Wine 8."""
+"""`make test-windows` installs no JAX."""
 collect_ignore = ONLY_ON_LINUX * (not LINUX) + ["targets/mlir/test_stablehlo.py"] * LACKS_XLA
 
 
