@@ -157,14 +157,30 @@ def test_a_loop_may_slice_by_its_number_and_grow_what_it_carries(length):
             from = Unsqueeze(i, first)
             to = Add(from, one)
             row = Slice(x, from, to)
-            mean = ReduceMean(v, first)
-            new = Add(row, mean)
+            back = Neg(second)
+            end = Unsqueeze(endless, first)
+            last = Slice(v, back, end)
+            new = Add(row, last)
             next = Concat<axis=0>(v, new)
             sum = Add(s, row)
             more = Identity(on)
         }}>
     }}""")
     check(growing, {"n": 5}, {"n": 1})
+
+
+@slow
+def test_what_a_loop_carries_may_shrink_to_nothing():
+    popping = model("""(float[n] x) => (float[a] y, float[b] sums) {
+        y, sums = Loop(endless, yes, x) <body = b (int64 i, bool on, v) => (more, rest, sum) {
+            end = Shape(v)
+            rest = Slice(v, second, end)
+            sum = ReduceSum<keepdims=0>(v)
+            size = Size(rest)
+            more = Greater(size, zero)
+        }>
+    }""")
+    check(popping, {"n": 6}, {"n": 1})
 
 
 @slow
@@ -179,16 +195,51 @@ def test_what_a_loop_carries_may_be_broadcast_by_its_first_iteration():
     check(summing, {"n": 5, "m": 3}, {"n": 1, "m": 8})
 
 
-def test_growth_with_no_bound_is_refused():
-    doubling = model("""(float[n] x, int64 trips) => (float[a] y) {
-        y = Loop(trips, yes, x) <body = b (int64 i, bool on, v) => (more, next) {
-            next = Concat<axis=0>(v, v)  more = Identity(on)
+@slow
+def test_what_a_loop_carries_may_grow_with_no_bound():
+    doubling = model("""(float[n] x, int64 most) => (float[a] y, float[b] z, int64[c] sizes) {
+        y, z, sizes = Loop(endless, yes, x, x) <
+                body = b (int64 i, bool on, v, u) => (more, next, before, size) {
+            less = Mul(v, half)
+            next = Concat<axis=0>(v, less)
+            before = Identity(v)
+            size = Size(next)
+            more = Less(size, most)
         }>
     }""")
-    with pytest.raises(rushlight.UnsupportedError, match=r"Loop .* grows with no bound"):
-        rushlight.export(doubling)
-    run = rushlight.export(doubling, (np.ones(2, "f"), np.array(3))).compile()
-    assert run(np.ones(5, "f"), np.array(3))["y"].shape == (40,)
+    check(doubling, {"n": 3, "most": np.array(5000)}, {"n": 5})
+
+
+def test_a_rank_that_grows_needs_a_trip_count_that_is_fixed():
+    nesting = model("""(float[n] x, int64 trips) => (y) {
+        y = Loop(trips, yes, x) <body = b (int64 i, bool on, v) => (more, next) {
+            next = Unsqueeze(v, first)  more = Identity(on)
+        }>
+    }""")
+    with pytest.raises(rushlight.UnsupportedError, match=r"Loop .* whose rank changes"):
+        rushlight.export(nesting)
+    run = rushlight.export(nesting, (np.ones(2, "f"), np.array(3))).compile()
+    assert run(np.ones(5, "f"), np.array(3))["y"].shape == (1, 1, 1, 5)
+
+
+@slow
+def test_a_loop_may_append_tensors_of_different_lengths():
+    ragged = model("""(int64[n, m] x) => (int64[1, a] y, int64 count) {
+        shape = Shape(x)
+        trips = Gather(shape, zero)
+        none = SequenceEmpty<dtype=7>()
+        all = Loop(trips, yes, none) <body = b (int64 i, bool on, s) => (more, longest) {
+            row = Gather(x, i)
+            found = NonZero(row)
+            longer = SequenceInsert(s, found)
+            whole = Unsqueeze(row, first)
+            longest = SequenceInsert(longer, whole)
+            more = Identity(on)
+        }>
+        y = ConcatFromSequence<axis=1>(all)
+        count = SequenceLength(all)
+    }""")
+    check(ragged, {"n": 30, "m": 2}, {"n": 2, "m": 9})
 
 
 @slow
@@ -214,8 +265,8 @@ def test_loops_and_branches_nest():
         none = SequenceEmpty()
         y, all = Loop(trips, yes, start, none) <body = b (int64 i, bool on, v, s) => (on2, v2, s2) {
             row = Gather(x, i)
-            v2, s2 = Loop(m, yes, v, s) <body = c (int64 j, bool go, u, t) => (go2, u2, t2) {
-                early = Less(j, i)
+            v2, s2 = Loop(i, yes, v, s) <body = c (int64 j, bool go, u, t) => (go2, u2, t2) {
+                early = Less(j, m)
                 u2 = If(early) <
                     then_branch = p () => (r) { r = Add(u, row) },
                     else_branch = q () => (r) { r = Mul(u, half) }>
@@ -226,7 +277,7 @@ def test_loops_and_branches_nest():
         }>
         z = ConcatFromSequence<axis=0>(all)
     }""")
-    check(nested, {"n": 4, "m": np.array(3)}, {"n": 2, "m": np.array(5)})
+    check(nested, {"n": 6, "m": np.array(3)}, {"n": 2, "m": np.array(5)})
 
 
 @slow

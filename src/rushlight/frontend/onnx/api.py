@@ -10,7 +10,7 @@ from rushlight.errors import UnsupportedError
 from rushlight.frontend.onnx.importer import Importer
 from rushlight.frontend.onnx.inputs import Dimensions, declared_inputs, examples_of
 from rushlight.frontend.onnx.model import Model, ModelOrigin, read
-from rushlight.frontend.onnx.registry import Datum, TensorSequence
+from rushlight.frontend.onnx.registry import Datum, TensorSequence, tensors_in
 from rushlight.frontend.onnx.state import State
 from rushlight.ir import Array, Graph, Symbol, Value, sizes
 from rushlight.ir.effects import SEED
@@ -90,13 +90,13 @@ def _graph_of(
     refused += [
         Unsupported(f"the output {name!r}, a sequence whose length is not a constant", None)
         for name, x in results.items()
-        if isinstance(x, TensorSequence) and x.stacks
+        if isinstance(x, TensorSequence) and x.has_spans
     ]
     if refused:
         raise (NeedsExamplesError if importer.needs_examples else UnsupportedError)(
             f"Rushlight cannot compile these in {model.title}:{list_of(refused)}"
         )
-    graph = Graph.of((), (), [y for x in results.values() for y in _leaves(x)], state.effects)
+    graph = Graph.of((), (), [y for x in results.values() for y in tensors_in(x)], state.effects)
     used = graph.used_values()
     symbols: list[Symbol] = [
         *dict.fromkeys(s for x in inputs.values() for n in x.shape for s in sizes.symbols(n))
@@ -117,10 +117,6 @@ def _graph_of(
             "named": True,
         },
     )
-
-
-def _leaves(x: Datum) -> Sequence[Value]:
-    return x.items if isinstance(x, TensorSequence) else [x] if x else []
 
 
 def _tree(x: Datum) -> Any:

@@ -9,7 +9,7 @@ import onnx
 from onnx import helper
 
 from rushlight.frontend.onnx.model import domain_of, subgraphs
-from rushlight.frontend.onnx.registry import Datum, TensorSequence
+from rushlight.frontend.onnx.registry import Datum, TensorSequence, tensors_in
 from rushlight.frontend.onnx.tensors import ELEMENT_TYPES, RefusalError
 from rushlight.ir import Value
 
@@ -29,8 +29,8 @@ def has_body(schema: Schema | None) -> bool:
 
 
 def type_proto(x: Datum) -> onnx.TypeProto:
-    if isinstance(x, TensorSequence) and x.items:
-        return helper.make_sequence_type_proto(type_proto(x.items[0]))
+    if isinstance(x, TensorSequence):
+        return helper.make_sequence_type_proto(type_proto(next(iter(tensors_in(x)), None)))
     if not isinstance(x, Value):
         return onnx.TypeProto()
     shape = [n if isinstance(n, int) else str(n) for n in x.shape]

@@ -13,7 +13,14 @@ import onnx
 from rushlight.errors import InputError, InternalError, RushlightError
 from rushlight.frontend.onnx import functions, rules  # noqa: F401  The rules register themselves.
 from rushlight.frontend.onnx.model import Model, domain_of, one_line, opsets_of, subgraphs
-from rushlight.frontend.onnx.registry import Context, Datum, Subgraph, TensorSequence, rule_for
+from rushlight.frontend.onnx.registry import (
+    Context,
+    Datum,
+    Subgraph,
+    TensorSequence,
+    rule_for,
+    tensors_in,
+)
 from rushlight.frontend.onnx.state import NeedsExampleError, State
 from rushlight.frontend.onnx.structure import needed, node_title
 from rushlight.frontend.onnx.tensors import NARROW, InvalidError, RefusalError, array_of, type_name
@@ -193,8 +200,8 @@ class Importer:
             ]
         if any(isinstance(x, Value) and x.dtype is DType.f64 for x in (*inputs, *results)):
             state.float64_ops.append(Unsupported(node.op_type, source))
-        values = (y for x in results for y in (x.items if isinstance(x, TensorSequence) else [x]))
-        attribute_to(source, [*(x.node for x in values if x), *state.effects[first_effect:]])
+        values = (y for x in results for y in tensors_in(x))
+        attribute_to(source, [*(x.node for x in values), *state.effects[first_effect:]])
         if not (context.has_drawn or any(subgraphs(node))):
             state.made[key] = results
         return results

@@ -1,12 +1,13 @@
 """Builds a `While` from a loop's body.
 
 A `While` carries tensors of fixed shapes. So a tensor that grows lies in a buffer with room for
-its last size, and each iteration writes its scan outputs in place, as one row of another. If the
-rows' number or shape depends on data, the loop first runs without them to find it.
+its greatest size, and each iteration writes its part of a scan output in place. Where data decides
+how much room either needs, the loop first runs just to find that out.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from rushlight.frontend.onnx.registry import Context
 from rushlight.frontend.onnx.tensors import InvalidError
 from rushlight.ir import (
     DType,
+    Expr,
     Graph,
     Node,
     Size,
@@ -35,24 +37,27 @@ from rushlight.ir.binding import inline
 from rushlight.ir.control import While, region
 from rushlight.ir.effects import AsSize, Check
 
-_MOST_SPARE, _MOST_GROWN = 1 << 20, 1 << 28
-"""The elements set aside, for iterations that may never come, of a scan output and of a tensor
-that grows."""
-_MOST_GROWING_TRIPS = 1 << 31
+_MOST_SPARE = 1 << 20
+"""The elements that are set aside for iterations which may never come."""
+_FIRST_ROOM = 16
 
 
 class Iteration(NamedTuple):
     goes_on: Value
     carried: Sequence[Value]
-    rows: Sequence[Value]
+    pieces: Sequence[Value]
+    """Its part of each scan output. All the parts are joined along their first axis."""
 
 
-Body: TypeAlias = Callable[[Value, Sequence[Value]], Iteration]
-"""Builds one iteration from its number and the carried values."""
+Varies: TypeAlias = Callable[[Size], bool]
+"""Whether a size may differ between iterations."""
+Body: TypeAlias = Callable[[Value, Sequence[Value], Varies], Iteration]
+"""Builds one iteration from its number and the carried values. What it builds last is used."""
 _Place: TypeAlias = tuple[int, int]
 """A carried value's position, and one of its axes."""
-_Keeper: TypeAlias = Callable[[Value, Sequence[Value], Sequence[Value], list[Node]], list[Value]]
-"""Updates what is kept of the rows, from the iteration's number, its rows, and what was kept."""
+_Keeper: TypeAlias = Callable[[Sequence[Value], Sequence[Value], list[Node]], list[Value]]
+"""From an iteration's pieces, and what has been kept of earlier ones, to what is kept now. It may
+add to the effects."""
 
 
 class MustUnrollError(Exception):
@@ -68,7 +73,6 @@ class _Step:
     graph: Graph
     """From the number, the carried and the captured values, to the fields of an `Iteration`."""
     captured: Sequence[Value]
-    counter: Symbol
     extents: Mapping[_Place, Symbol]
     """The sizes that differ between iterations, of the carried values."""
     is_counted: bool
@@ -83,8 +87,16 @@ class _Step:
         return self.graph.outputs[1 : self._count]
 
     @property
-    def rows(self) -> Sequence[Value]:
+    def pieces(self) -> Sequence[Value]:
         return self.graph.outputs[self._count :]
+
+    def changed(self) -> list[_Place]:
+        return [
+            (k, axis)
+            for k, (old, new) in enumerate(zip(self.graph.inputs[1:], self.carried, strict=False))
+            for axis in range(old.rank)
+            if old.shape[axis] != new.shape[axis]
+        ]
 
     def varies(self, size: Size) -> bool:
         return bool(sizes.symbols(size) & {*self.graph.unbacked_symbols(), *self.extents.values()})
@@ -100,8 +112,18 @@ def _corner(x: Value, shape: Sequence[Size]) -> Value:
     return apply(p.Slice((0,) * x.rank, (1,) * x.rank, tuple(shape)), x)
 
 
-def _with_corner(x: Value, update: Value) -> Value:
-    return apply(p.UpdateSlice((0,) * x.rank, (1,) * x.rank), x, update)
+def _fitted(x: Value, shape: Sequence[Size]) -> Value:
+    """`x`, padded or cropped at its far ends."""
+    amounts = [sizes.maximum(n - m, 0) for n, m in zip(shape, x.shape, strict=True)]
+    return _corner(ops.pad(x, [0] * x.rank, amounts), shape)
+
+
+def _stored(buffer: Value, x: Value) -> Value:
+    """The buffer, with as much of `x` in its corner as fits."""
+    if x.shape == buffer.shape:
+        return x
+    part = _corner(x, [*map(sizes.minimum, x.shape, buffer.shape)])
+    return apply(p.UpdateSlice((0,) * x.rank, (1,) * x.rank), buffer, part)
 
 
 def _number(size: Size) -> Value:
@@ -121,144 +143,183 @@ class Loop:
     def build(self) -> tuple[list[Value], list[Value]]:
         """The last carried values, and the scan outputs."""
         step, node = self._settled(), self.node
-        buffers = self._buffers(step)
         limit = ops.select(self.goes_on, self.limit, 0)
-        unknown = [*dict.fromkeys(n for x in step.rows for n in x.shape if step.varies(n))]
-        room = 0 if not step.rows else self._trips(limit) if step.is_counted else self._spare(step)
-        is_exact, found = step.is_counted or room is None, dict[Size, Size]()
-        if unknown or room is None:
-            enough = limit if room is None else ops.minimum(limit, self.start + 1)
-            zeros = [_number(0) for _ in unknown]
-            count, _, _, seen = self._run(
-                step, buffers, enough, zeros, lambda *_: [*map(_number, unknown)]
-            )
-            found = dict(zip(unknown, map(node.define, seen), strict=True))
-            room = node.define(count) if room is None else room
-        shapes = ((room, *(found.get(n, n) for n in x.shape)) for x in step.rows)
-        blanks = [ops.full(shape, 0, x.dtype) for shape, x in zip(shapes, step.rows, strict=True)]
-        count, last, lengths, scans = self._run(step, buffers, limit, blanks, self._written)
+        rooms = self._rooms(step, limit)
+        shapes, is_exact = self._scan_shapes(step, rooms, limit)
+        blanks = [ops.full(shape, 0, x.dtype) for shape, x in zip(shapes, step.pieces, strict=True)]
+        kept = [*blanks, *(_number(0) for _ in blanks)]
+        last, lengths, kept = self._run(step, rooms, limit, kept, self._written)
         extents = dict(zip(step.extents, map(node.define, lengths), strict=True))
-        length = room if is_exact or not scans else node.define(count)
-        carried = [_corner(x, _shape(x, k, extents)) for k, x in enumerate(last)]
-        return carried, [ops.slice_axis(x, 0, 0, length) for x in scans]
+        scans = [
+            x if is_exact else ops.slice_axis(x, 0, 0, node.define(end))
+            for x, end in zip(kept, kept[len(blanks) :], strict=False)
+        ]
+        return [_corner(x, _shape(x, k, extents)) for k, x in enumerate(last)], scans
 
-    def _traced(self, places: Sequence[_Place] = ()) -> _Step:
+    def _traced(self, places: Sequence[_Place] = (), may_empty: bool = False) -> _Step:
+        """The body, in which the sizes at these places are symbols. By induction, one that starts
+        above zero is known to stay so if the body keeps it so."""
         state, knowledge = self.node.state, self.node.state.knowledge
-        extents = {place: knowledge.symbol() for place in places}
+        extents = {
+            (k, axis): knowledge.symbol(
+                not may_empty and sizes.known_le(1, self.carried[k].shape[axis])
+            )
+            for k, axis in places
+        }
         types = (TensorType(x.dtype, _shape(x, k, extents)) for k, x in enumerate(self.carried))
         inputs = [number := Value(TensorType(DType.i64, ())), *map(Value, types)]
-        # As a size, the number has bounds, so that `x[i : i + 1]` can be known to have one row.
-        most = self._most()
-        high = max(most - 1, self.start) if isinstance(most, int) and most < _MOST_GROWN else np.inf
-        counter = Symbol(knowledge.symbol().name, self.start, high, self.start)
-        knowledge.tell(number, np.array(counter, object))
+        # As a size, the number shows its bounds, so that `x[i : i + 1]` is known to have one row.
+        counter, most = knowledge.symbol(self.start), self._most()
+        bounded = counter if most is None else sizes.minimum(counter, sizes.maximum(most - 1, 0))
+        knowledge.tell(number, np.array(bounded, object if isinstance(bounded, Expr) else np.int64))
         knowledge.tentative[counter] = number, 0
+
+        def varies(size: Size) -> bool:
+            return trace.varies(size) or bool(sizes.symbols(size) & {*extents.values()})
+
         state.iterations.append(number)
         try:
             with tracing(state) as trace:
-                goes_on, carried, rows = self.body(number, inputs[1:])
+                goes_on, carried, pieces = self.body(number, inputs[1:], varies)
                 is_counted = state.known(goes_on) == [1]
         finally:
             state.iterations.pop()
-        outputs = [goes_on, *carried, *rows]
-        captured = [x for x in trace.reads(outputs) if x not in inputs]
-        graph = trace.region([*inputs, *captured], outputs)
-        return _Step(graph, captured, counter, extents, is_counted)
-
-    def _settled(self) -> _Step:
-        """The body, with a symbol for each size of a carried value that an iteration changes. Any
-        other size that it gives is checked to be the first one, written in another way."""
-        step, places = self._traced(), list[_Place]()
-        for k, (old, new) in enumerate(zip(self.carried, step.carried, strict=True)):
+        for old, new in zip(self.carried, carried, strict=True):
             if old.dtype is not new.dtype:
                 raise InvalidError(f"its body turns a carried {old.dtype} into {new.dtype}")
             if old.rank != new.rank:
                 raise MustPeelError("a carried value whose rank changes")
-            places += [(k, axis) for axis, n in enumerate(old.shape) if n != new.shape[axis]]
-        if not places:
-            return step
-        general, changing = self._traced(places), list[_Place]()
-        for (k, axis), extent in general.extents.items():
-            if general.carried[k].rank != self.carried[k].rank:
-                raise MustUnrollError("a carried value whose rank changes")
-            was, becomes = self.carried[k].shape[axis], step.carried[k].shape[axis]
-            then = general.carried[k].shape[axis]
-            is_steady = then == extent or not general.varies(then)
-            if was == 1 and is_steady and not step.varies(becomes):
+        if not may_empty and any(
+            n.low and not sizes.known_le(1, carried[k].shape[axis])
+            for (k, axis), n in extents.items()
+        ):
+            return self._traced(places, may_empty=True)
+        outputs = [goes_on, *carried, *pieces]
+        captured = [x for x in trace.reads(outputs) if x not in inputs]
+        return _Step(trace.region([*inputs, *captured], outputs), captured, extents, is_counted)
+
+    def _settled(self) -> _Step:
+        """The body, with a symbol for each size of a carried value that an iteration changes. Any
+        other size that it gives is checked to be the first one, written in another way."""
+        step = first = self._traced()
+        while fresh := [x for x in step.changed() if x not in step.extents]:
+            step = self._traced([*step.extents, *fresh])
+        changed = step.changed()
+        for k, axis in first.changed():
+            is_steady = (k, axis) not in changed or not step.varies(step.carried[k].shape[axis])
+            is_spread = not first.varies(first.carried[k].shape[axis])
+            if self.carried[k].shape[axis] == 1 and is_spread and is_steady:
                 raise MustPeelError("a carried value that is broadcast to another shape")
-            changing += [(k, axis)] * (then != extent)
-        return general if changing == places else self._traced(changing) if changing else step
+        return step if len(changed) == len(step.extents) else self._traced(changed)
 
     def _most(self) -> Size | None:
+        """A bound on the iterations' numbers, unless it is one that stands for none."""
         known = self.node.state.known(self.limit)
-        return known[0] if known else None
+        return known[0] if known and sizes.hint(known[0]) < DType.i32.limits[1] else None
 
-    def _trips(self, limit: Value) -> Size:
-        return sizes.maximum(self.node.sizes(limit)[0] - self.start, 0)
-
-    def _spare(self, step: _Step) -> Size | None:
-        """The most iterations that there can be, if rows for them all take little memory."""
-        if (most := self._most()) is None:
+    def _trips(self, step: _Step, limit: Value, each: Size) -> Size | None:
+        """The number of iterations, or else a bound on it that wastes little memory if `each`
+        elements are set aside for every one."""
+        if (most := self.node.sizes(limit)[0] if step.is_counted else self._most()) is None:
             return None
-        each = sum(max(sizes.hint(x.type.count), 1) for x in step.rows)
-        return self._trips(self.limit) if sizes.hint(most) * each <= _MOST_SPARE else None
+        is_cheap = step.is_counted or sizes.hint(most) * max(sizes.hint(each), 1) <= _MOST_SPARE
+        return sizes.maximum(most - self.start, 0) if is_cheap else None
 
-    def _buffers(self, step: _Step) -> list[Value]:
-        """The first carried values, padded to the greatest sizes that they reach."""
-        rooms = {place: self._room(step, place) for place in step.extents}
-        return [
-            ops.pad(
-                x, [0] * x.rank, [n - m for n, m in zip(_shape(x, k, rooms), x.shape, strict=True)]
-            )
-            for k, x in enumerate(self.carried)
-        ]
+    def _scan_shapes(
+        self, step: _Step, rooms: Mapping[_Place, Size], limit: Value
+    ) -> tuple[list[Sequence[Size]], bool]:
+        """Room for the scan outputs, and whether they are sure to fill it."""
+        if not (pieces := step.pieces):
+            return [], True
+        is_ragged = any(step.varies(x.shape[0]) for x in pieces)
+        each = sizes.total(x.type.count for x in pieces)
+        trips = None if is_ragged else self._trips(step, limit, each)
+        unknown = [*dict.fromkeys(n for x in pieces for n in x.shape[1:] if step.varies(n))]
 
-    def _room(self, step: _Step, place: _Place) -> Size:
-        """No iteration is taken to add more than the first can. Writing to the buffer checks it."""
+        def measure(made: Sequence[Value], kept: Sequence[Value], _: object) -> list[Value]:
+            totals = (ops.add(n, x.shape[0]) for n, x in zip(kept, made, strict=False))
+            return [*totals, *map(_number, unknown)]
+
+        enough = limit if trips is None else ops.minimum(limit, self.start + 1)
+        seen = [_number(0) for _ in (*pieces, *unknown)]
+        if unknown or trips is None:
+            seen = self._run(step, rooms, enough, seen, measure)[2]
+        found = dict(zip(unknown, map(self.node.define, seen[len(pieces) :]), strict=True))
+        if trips is None:
+            # Pieces of one length have one total, so their outputs are known to match in size.
+            totals = {x.shape[0]: n for x, n in zip(pieces, seen, strict=False)}
+            lengths = {length: self.node.define(total) for length, total in totals.items()}
+        else:
+            lengths = {x.shape[0]: trips * x.shape[0] for x in pieces}
+        shapes = ([lengths[x.shape[0]], *(found.get(n, n) for n in x.shape[1:])] for x in pieces)
+        return [*shapes], step.is_counted or trips is None
+
+    def _room(self, step: _Step, place: _Place, limit: Value) -> Size | None:
         (k, axis), extent = place, step.extents[place]
         was, becomes = self.carried[k].shape[axis], step.carried[k].shape[axis]
         if sizes.known_le(becomes, extent):
             return was
         if not step.varies(becomes):
             return sizes.maximum(was, becomes)
-        if (high := sizes.bounds(becomes)[1]) <= _MOST_SPARE:
-            return sizes.maximum(was, int(high))
         if step.varies(gain := becomes - extent):
-            at_first = sizes.substitute(gain, {step.counter: self.start})
-            gain = at_first if sizes.hint(at_first) == 1 else gain  # As for `x[i : i + 1]`.
-        if step.varies(gain) and (high := sizes.bounds(gain)[1]) <= _MOST_SPARE:
-            gain = int(high)
-        most = self._most()
-        each = sizes.hint(gain * sizes.product(p.without(self.carried[k].shape, [axis])))
-        if step.varies(gain) or (most is not None and sizes.hint(most) * each > _MOST_GROWN):
-            raise MustUnrollError("a carried value that grows with no bound that is known")
-        if most is None:
-            most = self.node.define(ops.maximum(self.limit, 0), 0, _MOST_GROWING_TRIPS)
-        return was + sizes.maximum(gain, 0) * sizes.maximum(most - self.start, 0)
+            return None
+        each = gain * sizes.product(p.without(self.carried[k].shape, [axis]))
+        trips = self._trips(step, limit, each)
+        return None if trips is None else was + sizes.maximum(gain, 0) * trips
+
+    def _rooms(self, step: _Step, limit: Value) -> dict[_Place, Size]:
+        """The room that the carried values need. Where sizes do not say, an outer loop runs this
+        one from its start, with at least twice the room each time, until nothing overflows."""
+        known = {place: self._room(step, place, limit) for place in step.extents}
+        rooms = {place: room for place, room in known.items() if room is not None}
+        if not (places := [place for place in known if place not in rooms]):
+            return rooms
+        state = self.node.state
+        starts = [_number(2 * self.carried[k].shape[axis] + _FIRST_ROOM) for k, axis in places]
+        inputs = [Value(x.type) for x in (self.goes_on, *starts)]
+        with tracing(state) as trace:
+            tried = dict(zip(places, map(self.node.define, inputs[1:]), strict=True))
+            ends = self._run(step, rooms | tried, limit, [], lambda *_: [], may_overflow=True)[1]
+            needed = dict(zip(step.extents, ends, strict=True))
+            overflows = {x: ops.gt(needed[x], tried[x]) for x in places}
+            larger = (ops.select(overflows[x], ops.mul(needed[x], 2), tried[x]) for x in places)
+            outputs = [functools.reduce(ops.or_, overflows.values()), *larger]
+        captured = [x for x in trace.reads(outputs) if x not in inputs]
+        operands = [ops.as_value(True, DType.bool), *starts, *captured]
+        search = While(
+            region(lambda overflowed, *_: [overflowed], operands),
+            trace.region([*inputs, *captured], outputs),
+        )
+        _, *enough = apply_control(state, search, *operands)
+        return rooms | dict(zip(places, map(self.node.define, enough), strict=True))
 
     def _written(
-        self, number: Value, rows: Sequence[Value], scans: Sequence[Value], effects: list[Node]
+        self, pieces: Sequence[Value], kept: Sequence[Value], effects: list[Node]
     ) -> list[Value]:
+        """What is kept is the scan outputs, and then how much of each has been written."""
         message = f"the iterations give tensors of different shapes ({self.node.source})"
-        for row, scan in zip(rows, scans, strict=True):
-            pairs = (x for x in zip(row.shape, scan.shape[1:], strict=True) if x[0] != x[1])
+        scans, ends = [], []
+        for piece, scan, end in zip(pieces, kept, kept[len(pieces) :], strict=False):
+            pairs = (x for x in zip(piece.shape[1:], scan.shape[1:], strict=True) if x[0] != x[1])
             effects += (make_node(Check(ValueError, message), ops.eq(*x)) for x in pairs)
-        place = ops.sub(number, self.start) if self.start else number
-        return [
-            ops.scatter(scan, [0], [place], _fitted(row, scan.shape[1:]))
-            for row, scan in zip(rows, scans, strict=True)
-        ]
+            # A shape cast would fail before that check, and say less.
+            fitted = _fitted(piece, (piece.shape[0], *scan.shape[1:]))
+            scans.append(ops.scatter(scan, [0], [ops.add(ops.iota(piece.shape[:1]), end)], fitted))
+            ends.append(ops.add(end, piece.shape[0]))
+        return scans + ends
 
     def _run(
         self,
         step: _Step,
-        buffers: Sequence[Value],
+        rooms: Mapping[_Place, Size],
         limit: Value,
         kept: Sequence[Value],
         keep: _Keeper,
-    ) -> tuple[Value, list[Value], list[Value], list[Value]]:
-        """The number of iterations, the last buffers, the extents in them, and what `keep` has
-        kept. The loop ends early by lowering its limit."""
+        may_overflow: bool = False,
+    ) -> tuple[list[Value], list[Value], list[Value]]:
+        """The carried values' last buffers, their extents in those, and what `keep` has kept. The
+        loop ends early by lowering its limit, as it does once an extent outgrows its room."""
+        buffers = [_fitted(x, _shape(x, k, rooms)) for k, x in enumerate(self.carried)]
         lengths = [_number(self.carried[k].shape[axis]) for k, axis in step.extents]
         groups = [_number(self.start)], buffers, lengths, kept, [limit], step.captured
         operands = [*itertools.chain(*groups)]
@@ -273,25 +334,16 @@ class Loop:
             carried = (_corner(x, _shape(x, k, step.extents)) for k, x in enumerate(old))
             (goes_on, *made), inner = inline(step.graph, [number, *carried, *captured])
             effects += inner
-            new = [self._stored(step, k, x, made[k]) for k, x in enumerate(old)]
-            lengths = [_number(made[k].shape[axis]) for k, axis in step.extents]
-            outputs = [ops.add(number, 1), *new, *lengths]
-            outputs += keep(number, made[len(old) :], kept, effects)
-            outputs += [] if step.is_counted else [ops.select(goes_on, limit, 0)]
+            extents = {(k, axis): made[k].shape[axis] for k, axis in step.extents}
+            new = [ops.shape_cast(made[k], _shape(x, k, extents)) for k, x in enumerate(old)]
+            outputs = [ops.add(number, 1), *map(_stored, old, new), *map(_number, extents.values())]
+            outputs += keep(made[len(old) :], kept, effects)
+            if may_overflow or not step.is_counted:
+                fits = (ops.le(n, rooms[place]) for place, n in extents.items() if may_overflow)
+                outputs.append(ops.select(functools.reduce(ops.and_, fits, goes_on), limit, 0))
             return Graph.of((), inputs, outputs, effects)
 
         more = region(lambda *xs: [ops.lt(xs[0], grouped(xs)[4][0])], operands)
         loop = While(more, advance([Value(x.type) for x in operands]))
-        (end,), last, lengths, kept, *_ = grouped(apply_control(self.node.state, loop, *operands))
-        return ops.sub(end, self.start), last, lengths, kept
-
-    def _stored(self, step: _Step, k: int, buffer: Value, new: Value) -> Value:
-        if not (own := {x: new.shape[x[1]] for x in step.extents if x[0] == k}):
-            return ops.shape_cast(new, buffer.shape)
-        return _with_corner(buffer, ops.shape_cast(new, _shape(buffer, k, own)))
-
-
-def _fitted(x: Value, shape: Sequence[Size]) -> Value:
-    """`x` in a shape that a `Check` finds to be its own. A shape cast would fail before that."""
-    amounts = [sizes.maximum(n - m, 0) for n, m in zip(shape, x.shape, strict=True)]
-    return _corner(ops.pad(x, [0] * x.rank, amounts), shape)
+        _, last, lengths, kept, *_ = grouped(apply_control(self.node.state, loop, *operands))
+        return last, lengths, kept

@@ -30,19 +30,37 @@ F = TypeVar("F", bound=Callable[..., Any])
 MICROSOFT = "com.microsoft"
 
 
+class Span(NamedTuple):
+    """Tensors that lie side by side in a sequence, and whose number may vary."""
+
+    joined: Value
+    """They are its rows, unless there are `lengths`."""
+    lengths: Value | None = None
+    """The size of each along `axis`, along which they are joined."""
+    axis: int = 0
+
+
 @dataclass(frozen=True)
 class TensorSequence:
     """ONNX's sequence."""
 
-    items: tuple[Value, ...]
-    stacks: frozenset[int] = frozenset()
-    """The positions of the items that each stand for all their rows, whose number may vary."""
+    items: tuple[Value | Span, ...]
     earlier: object = None
     """In a loop's body, stands for what comes before `items`, which cannot be read there."""
+
+    @property
+    def has_spans(self) -> bool:
+        return any(isinstance(x, Span) for x in self.items)
 
 
 Datum: TypeAlias = Value | TensorSequence | None
 """What a name of the model stands for. None is an optional that is empty."""
+
+
+def tensors_in(x: Datum | Span) -> list[Value]:
+    if isinstance(x, TensorSequence):
+        return [y for item in x.items for y in tensors_in(item)]
+    return [y for y in (x if isinstance(x, Span) else [x]) if isinstance(y, Value)]
 
 
 @dataclass(frozen=True)

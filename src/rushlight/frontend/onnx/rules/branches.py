@@ -6,7 +6,15 @@ from typing import NamedTuple
 from rushlight import ops
 from rushlight.errors import InputError
 from rushlight.frontend.onnx.regions import Trace, apply_control, tracing
-from rushlight.frontend.onnx.registry import Context, Datum, Subgraph, TensorSequence, rule
+from rushlight.frontend.onnx.registry import (
+    Context,
+    Datum,
+    Span,
+    Subgraph,
+    TensorSequence,
+    rule,
+    tensors_in,
+)
 from rushlight.frontend.onnx.tensors import InvalidError, RefusalError
 from rushlight.ir import DType, Size, Value, sizes
 from rushlight.ir.control import If
@@ -19,25 +27,29 @@ class _Branch(NamedTuple):
 
     @property
     def tensors(self) -> list[Value]:
-        return [y for x in self.results for y in _tensors(x)]
+        return [y for x in self.results for y in tensors_in(x)]
 
     @property
     def structure(self) -> list[object]:
         """What the two branches of a native `If` must have in common."""
-        frames = [
-            (type(x), x.stacks, x.earlier) for x in self.results if isinstance(x, TensorSequence)
-        ]
-        ranks = ([(y.dtype, y.rank) for y in _tensors(x)] for x in self.results)
-        return [*map(type, self.results), *frames, *ranks]
+        return [*map(_structure, self.results)]
 
 
-def _tensors(x: Datum) -> Sequence[Value]:
-    return x.items if isinstance(x, TensorSequence) else [x] if x else []
+def _structure(x: Datum | Span) -> object:
+    if isinstance(x, TensorSequence):
+        return x.earlier, [*map(_structure, x.items)]
+    if isinstance(x, Span):
+        return _structure(x.joined), _structure(x.lengths), x.axis
+    return x and (x.dtype, x.rank)
 
 
 def _rebuilt(x: Datum, tensors: Iterator[Value]) -> Datum:
+    def item(y: Value | Span) -> Value | Span:
+        first = next(tensors)
+        return Span(first, y.lengths and next(tensors), y.axis) if isinstance(y, Span) else first
+
     if isinstance(x, TensorSequence):
-        return TensorSequence(tuple(next(tensors) for _ in x.items), x.stacks, x.earlier)
+        return TensorSequence((*map(item, x.items),), x.earlier)
     return x and next(tensors)
 
 

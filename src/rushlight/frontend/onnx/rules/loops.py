@@ -7,10 +7,24 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from rushlight import ops
-from rushlight.frontend.onnx.iteration import Iteration, Loop, MustPeelError, MustUnrollError
+from rushlight.frontend.onnx.iteration import (
+    Iteration,
+    Loop,
+    MustPeelError,
+    MustUnrollError,
+    Varies,
+)
 from rushlight.frontend.onnx.model import subgraphs
-from rushlight.frontend.onnx.registry import Context, Datum, Subgraph, TensorSequence, axis_in, rule
-from rushlight.frontend.onnx.rules.sequences import stacked
+from rushlight.frontend.onnx.registry import (
+    Context,
+    Datum,
+    Span,
+    Subgraph,
+    TensorSequence,
+    axis_in,
+    rule,
+)
+from rushlight.frontend.onnx.rules.sequences import as_span, item_shape, joined
 from rushlight.frontend.onnx.tensors import InvalidError, RefusalError
 from rushlight.ir import DType, Size, Value
 from rushlight.ops.recurrent import LONGEST_UNROLLED
@@ -32,6 +46,16 @@ def _tensors(data: Sequence[Datum]) -> list[Value]:
     if len(found := [x for x in data if isinstance(x, Value)]) < len(data):
         raise InvalidError("a condition or a scan output is not a tensor")
     return found
+
+
+def _ragged_axis(x: TensorSequence, varies: Varies) -> int | None:
+    """The axis, if any, along which the tensors that an iteration appends may differ in size."""
+    spans = [*map(as_span, x.items)]
+    if len({len(item_shape(span)) for span in spans}) == 1:
+        columns = enumerate(zip(*map(item_shape, spans), strict=True))
+        axes = {k for k, each in columns if len({*each}) > 1 or varies(each[0])}
+        return min({span.axis for span in spans if span.lengths} or axes, default=None)
+    raise MustUnrollError("tensors of several ranks appended to a sequence")
 
 
 def _true() -> Value:
@@ -118,39 +142,37 @@ class _Progress:
         return [*self.carried, *(ops.concat(pieces, 0) for pieces in scans)]
 
     def _native(self) -> list[Datum]:
-        """What an iteration appends to a sequence becomes one more scan output."""
         if None in self.carried:
             raise MustUnrollError("a carried optional that is empty")
         lists = {k: x for k, x in enumerate(self.carried) if isinstance(x, TensorSequence)}
-        longer: list[int] = []
+        appended: dict[int, Span] = {}
 
-        def body(number: Value, tensors: Sequence[Value]) -> Iteration:
+        def body(number: Value, tensors: Sequence[Value], varies: Varies) -> Iteration:
             opened = {k: TensorSequence((), earlier=object()) for k in lists}
             goes_on, carried, rows = self._step(number, self._merged(tensors, opened))
-            longer.clear()
             for k, given in opened.items():
                 new = carried[k]
                 if not isinstance(new, TensorSequence) or new.earlier is not given.earlier:
                     raise MustUnrollError("a carried sequence that it does more than append to")
                 if new.items:
-                    if (appended := stacked(new)) is None:
-                        raise MustUnrollError("tensors of several shapes appended to a sequence")
-                    longer.append(k)
-                    rows.append(appended)
-            return Iteration(
-                goes_on, _tensors([x for k, x in enumerate(carried) if k not in lists]), rows
-            )
+                    appended[k] = joined(new.items, _ragged_axis(new, varies), self.node)
+            pieces = [
+                part
+                for x in appended.values()
+                for part in (ops.move_axes(x.joined, [x.axis], 0), x.lengths)
+                if part
+            ]
+            tensors = _tensors([x for k, x in enumerate(carried) if k not in lists])
+            return Iteration(goes_on, tensors, [ops.unsqueeze(x, 0) for x in rows] + pieces)
 
         tensors = [x for x in self.carried if isinstance(x, Value)]
         last, scans = Loop(body, self.done, self.limit, self.goes_on, tensors, self.node).build()
-        count = len(scans) - len(longer)
-        for k, x in zip(longer, scans[count:], strict=True):
-            old, rows = lists[k], ops.reshape(x, (x.shape[0] * x.shape[1], *x.shape[2:]))
-            lists[k] = TensorSequence(
-                (*old.items, rows), old.stacks | {len(old.items)}, old.earlier
-            )
+        for k, like in reversed(appended.items()):
+            lengths = like.lengths and scans.pop()
+            span = Span(ops.move_axes(scans.pop(), [0], like.axis), lengths, like.axis)
+            lists[k] = TensorSequence((*lists[k].items, span), lists[k].earlier)
         self.carried = self._merged(last, lists)
-        return self._results(scans[:count])
+        return self._results(scans)
 
     def _merged(self, tensors: Sequence[Value], lists: dict[int, TensorSequence]) -> list[Datum]:
         rest = iter(tensors)

@@ -1,37 +1,64 @@
 """Sequences and optionals. Both exist only at export: the Graph holds their tensors."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from rushlight import ops
-from rushlight.frontend.onnx.registry import Context, Datum, TensorSequence, axis_in, rule
+from rushlight.frontend.onnx.registry import Context, Datum, Span, TensorSequence, axis_in, rule
 from rushlight.frontend.onnx.rules import movement
 from rushlight.frontend.onnx.tensors import InvalidError, RefusalError
-from rushlight.ir import Size, Value, sizes
+from rushlight.ir import DType, Size, Value, sizes
 
 
-def _stacks(x: TensorSequence) -> Iterator[Value]:
-    return (item if k in x.stacks else ops.unsqueeze(item, 0) for k, item in enumerate(x.items))
+def as_span(item: Value | Span) -> Span:
+    return item if isinstance(item, Span) else Span(ops.unsqueeze(item, 0))
 
 
-def stacked(x: TensorSequence) -> Value | None:
-    """The tensors as the rows of one, if they have one type."""
-    stacks = [*_stacks(x)]
-    return ops.concat(stacks, 0) if len({(y.dtype, y.shape[1:]) for y in stacks}) == 1 else None
+def item_shape(span: Span) -> tuple[Size, ...]:
+    """Tensors of different lengths have the sum of those."""
+    return span.joined.shape[span.lengths is None :]
+
+
+def _rows(span: Span, node: Context) -> Value:
+    x, lengths, axis = span
+    if lengths is None:
+        return x
+    count = lengths.shape[0]
+    each = x.shape[axis] // sizes.maximum(count, 1)
+    node.check(ops.eq(lengths, each), ValueError, "the tensors of a sequence differ in shape")
+    x = ops.slice_axis(x, axis, 0, count * each)
+    return ops.move_axes(ops.reshape(x, ops.replaced(x.shape, axis, count, each)), [axis], 0)
+
+
+def _along(span: Span, axis: int, node: Context) -> tuple[Value, Value]:
+    if span.lengths is not None and span.axis == axis:
+        return span.joined, span.lengths
+    x = ops.move_axes(_rows(span, node), [0], axis)
+    count, each = x.shape[axis : axis + 2]
+    merged = ops.reshape(x, (*x.shape[:axis], count * each, *x.shape[axis + 2 :]))
+    return merged, ops.full([count], each, DType.i64)
+
+
+def joined(items: Sequence[Value | Span], axis: int | None, node: Context) -> Span:
+    """One span of all the tensors, which are joined along an axis or else stacked."""
+    if axis is None:
+        return Span(ops.concat([_rows(as_span(x), node) for x in items], 0))
+    pieces, lengths = zip(*(_along(as_span(x), axis, node) for x in items), strict=True)
+    return Span(ops.concat(pieces, axis), ops.concat(lengths, 0), axis)
 
 
 def _length(x: TensorSequence) -> Size:
     if x.earlier is not None:
         raise RefusalError("a sequence that is carried by a loop of unknown length")
-    return sizes.total(y.shape[0] for y in _stacks(x))
+    return sizes.total((y.lengths or y.joined).shape[0] for y in map(as_span, x.items))
 
 
 def _listed(x: TensorSequence) -> list[Value]:
-    if _length(x) and x.stacks:
+    if _length(x) != len(items := [y for y in x.items if isinstance(y, Value)]):
         raise RefusalError("a sequence whose length is not a constant")
-    return [*x.items] * (not x.stacks)
+    return items
 
 
 def _position(given: Value, length: int, node: Context, may_end: bool = False) -> int:
@@ -62,7 +89,7 @@ def insert(
     x: TensorSequence, item: Value, position: Value | None = None, *, node: Context
 ) -> TensorSequence:
     if position is None:
-        return TensorSequence((*x.items, item), x.stacks, x.earlier)
+        return TensorSequence((*x.items, item), x.earlier)
     items = _listed(x)
     items.insert(_position(position, len(items), node, may_end=True), item)
     return TensorSequence((*items,))
@@ -77,8 +104,9 @@ def erase(x: TensorSequence, position: Value | None = None, *, node: Context) ->
 
 @rule("SequenceAt")
 def at(x: TensorSequence, position: Value, *, node: Context) -> Value:
-    _length(x)
-    if (x.stacks or node.state.concrete(position) is None) and (rows := stacked(x)):
+    is_uniform = _length(x) != 0 and len({item_shape(as_span(y)) for y in x.items}) == 1
+    if x.has_spans or (is_uniform and node.state.concrete(position) is None):
+        rows = joined(x.items, None, node).joined
         return movement.gather(rows, ops.reshape(position, ()), node=node)
     items = _listed(x)
     return items[_position(position, len(items), node)]
@@ -108,22 +136,17 @@ def split(
     rows = ops.move_axes(
         ops.reshape(x, ops.replaced(x.shape, axis, whole // each, each)), [axis], 0
     )
-    return TensorSequence((ops.reshape(rows, (whole // each, *shape(each))),), frozenset({0}))
+    return TensorSequence((Span(ops.reshape(rows, (whole // each, *shape(each)))),))
 
 
 @rule("ConcatFromSequence")
-def concat(x: TensorSequence, *, axis: int, new_axis: int = 0) -> Value:
+def concat(x: TensorSequence, *, axis: int, new_axis: int = 0, node: Context) -> Value:
     if _length(x) == 0 and not x.items:
         raise InvalidError("the sequence is empty")
-    pieces = []
-    for rows in _stacks(x):
-        k = axis_in(axis, rows.rank - (not new_axis))
-        piece = ops.move_axes(rows, [0], k)
-        if not new_axis:
-            merged = piece.shape[k] * piece.shape[k + 1]
-            piece = ops.reshape(piece, (*piece.shape[:k], merged, *piece.shape[k + 2 :]))
-        pieces.append(piece)
-    return ops.concat(pieces, k)
+    axis = axis_in(axis, len(item_shape(as_span(x.items[0]))) + bool(new_axis))
+    if new_axis:
+        return ops.move_axes(joined(x.items, None, node).joined, [0], axis)
+    return joined(x.items, axis, node).joined
 
 
 @rule("Optional")
