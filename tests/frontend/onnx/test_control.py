@@ -97,9 +97,8 @@ HALVING = """(float[n] x, int64 trips, bool c) => (float[n] y, float[a, n] rows,
 }}"""
 
 
-@pytest.mark.parametrize(
-    "limit", ["trips", *(pytest.param(x, marks=slow) for x in ("endless", "three", "forty", '""'))]
-)
+@slow
+@pytest.mark.parametrize("limit", ["trips", "endless", "three", "forty", '""'])
 def test_a_loop_that_data_ends_gives_a_row_for_each_iteration(limit):
     halving = model(HALVING.format(limit), three=np.array(3), forty=np.array(40))
     calls = {"n": 50, "trips": ENDLESS}, {"n": 7, "trips": np.array(2)}, {"n": 1, "trips": ENDLESS}
@@ -291,7 +290,8 @@ def test_each_iteration_draws_new_numbers():
     assert len(np.unique([run(np.array(5))["y"] for _ in range(2)])) > 28
 
 
-@pytest.mark.parametrize("length", ["n", pytest.param(3, marks=slow)])
+@slow
+@pytest.mark.parametrize("length", ["n", 3])
 def test_scan(length):
     scanning = model(f"""(float[m, 4] h, float[{length}, m, 4] x, float[m, {length}, 4] u)
             => (float[m, 4] last, float[m, 4, {length}] y, float[{length}, m, 4] z) {{

@@ -132,6 +132,7 @@ ODD = (
     " activation_alpha=[0.3, 0.8, 0.9, 0.1], activation_beta=[0.4, 1.2]"
 )
 LAYERS = [
+    ("LSTM", 4, BOTH, ", bias"),
     ("LSTM", 4, f"{BOTH}, clip=0.8, {ODD}", ", bias, lengths, h, c, p"),
     ("LSTM", 4, 'direction="reverse", input_forget=1', "", 1, 4),
     ("GRU", 3, f"{BOTH}, linear_before_reset=1", ", bias, lengths, h"),
@@ -141,7 +142,7 @@ LAYERS = [
 
 
 @pytest.mark.parametrize(
-    "layer", [("LSTM", 4, BOTH, ", bias"), *(pytest.param(x, marks=slow) for x in LAYERS)]
+    "layer", [("LSTM", 4, "layout=0", ", bias", 1), *(pytest.param(x, marks=slow) for x in LAYERS)]
 )
 def test_recurrent_layers(layer):
     calls = {"n": 40, "b": 3, "lengths": np.int32([40, 0, 17])}, {"n": 2, "b": 1}
