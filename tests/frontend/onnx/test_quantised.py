@@ -87,6 +87,17 @@ def test_quantisation_divides_and_rounds_half_to_even():
 
 
 @pytest.mark.slow
+def test_an_embedding_is_gathered_before_it_is_dequantised(kernels):
+    text = """(int64[b, n] ids) => (float[] y) {
+        whole = DequantizeLinear<axis = 0>(table, steps, zeros)
+        y = Gather(whole, ids)
+    }"""
+    weights = {"table": levels("u1", 200, 64), "steps": scales(200), "zeros": levels("u1", 200)}
+    check(model_of(text, **weights), *CALLS)
+    assert_no_float_matrix(kernels(), 200 * 64)
+
+
+@pytest.mark.slow
 def test_scales_by_axis_and_by_block():
     text = """(float[n, 5, 7] x) => (float[] y, float[] z, float[] e, float[] m) {
         q = QuantizeLinear(x, five, zeros)
@@ -140,7 +151,7 @@ def test_narrow_weights_with_ragged_blocks(bits):
     settings = f"K = 40, N = 9, block_size = 16, bits = {bits}"
     text = f"""(float[b, n, 40] x, uint8[9, 3, {2 * bits}] given, int32[b, n] ids)
     => (float[] y, float[] z, float[] w, float[] rows, float[] across, float[] v) {{
-        y = com.microsoft.MatMulNBits<{settings}>(x, bytes, steps, "", "", bias)
+        y = com.microsoft.MatMulNBits<{settings}>(x, bytes, flat, "", "", bias)
         z = com.microsoft.MatMulNBits<{settings}>(x, bytes, steps, zeros)
         w = com.microsoft.MatMulNBits<{settings}>(x, given, steps, zeros)
         rows = com.microsoft.GatherBlockQuantized<block_size = 16, bits = {bits}>(
@@ -155,6 +166,7 @@ def test_narrow_weights_with_ragged_blocks(bits):
         bytes=levels("u1", 9, 3, 2 * bits),
         table=levels("u1", 9, 6 * bits),
         steps=scales(9, 3),
+        flat=scales(27),
         zeros=levels("u1", 9, -(-3 * bits // 8)),
         bias=scales(9),
         int4=nibbles(TensorProto.INT4, 20, 21),

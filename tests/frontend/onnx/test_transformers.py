@@ -38,6 +38,7 @@ def square_buffers(tmp_path, monkeypatch):
     ]
 
 
+@pytest.mark.slow
 def test_norms_activations_and_matmuls():
     nodes = """
         _embedded, _lengths, summed = ms.EmbedLayerNormalization(
@@ -75,7 +76,7 @@ STEPS = (
 )
 
 
-def test_grouped_queries_follow_a_cache_of_any_length(square_buffers):
+def test_grouped_queries_follow_a_cache_of_any_length(square_buffers, tmp_path):
     nodes = f"""
         _length = Shape(mask)
         _total = Cast<to = 6>(_length)
@@ -86,6 +87,7 @@ def test_grouped_queries_follow_a_cache_of_any_length(square_buffers):
     tables = {"cos": np.cos(angles).astype("f"), "sin": np.sin(angles).astype("f")}
     check(model_with(f"{SEPARATE}, float[t] mask", nodes, **tables), *STEPS)
     assert not square_buffers()
+    assert "decoding_attention(" in next(tmp_path.glob("*/*-tile.txt")).read_text()
 
 
 @pytest.mark.slow

@@ -29,6 +29,7 @@ from rushlight.targets.cpu.gemm.convolutions import convolution
 from rushlight.targets.cpu.gemm.lowering import matmul, multiversioned
 from rushlight.targets.cpu.gemm.prepack import Prepacker, without_winograd
 from rushlight.targets.cpu.gemm.skinny import for_skinny_gemms
+from rushlight.targets.cpu.lone_queries import with_decoding_attention
 from rushlight.targets.protocol import LoopTarget
 
 
@@ -71,7 +72,8 @@ class CpuTarget(LoopTarget):
         return (is_decoding or lower.claims(node)) and not dropout_factors(node)
 
     def prepare(self, graph: Graph) -> Graph:
-        return fourier.with_stockham(for_skinny_gemms(graph, self.machine), self.machine)
+        graph = for_skinny_gemms(with_decoding_attention(graph), self.machine)
+        return fourier.with_stockham(graph, self.machine)
 
     def tile(self, loops: LoopProgram) -> LoopProgram:
         return vectorise(

@@ -48,11 +48,18 @@ def _levels(weight: Value, rows: int, bits: int, node: Context) -> Value:
     return _signed_fields(ops.reshape(weight, shape), bits)
 
 
+def _by_block(x: Value, rows: int, blocks: int, node: Context) -> Value:
+    """Older models have these flat, with no axis along which to prepack them."""
+    if x.rank == 1 and x.type.count == rows * blocks and x in node.state.weights:
+        return recoded(x, f"{rows} rows", lambda array: array.reshape(rows, blocks), node)
+    return ops.reshape(x, (rows, blocks))
+
+
 def _zero_points(zeros: Value, rows: int, blocks: int, bits: int, node: Context) -> Value:
     """`[rows, blocks]`, less the middle level. Those of a weight get a byte each."""
     middle = 1 << (bits - 1)
     if zeros.dtype.is_float:
-        return ops.sub(ops.widen(ops.reshape(zeros, (rows, blocks))), middle)
+        return ops.sub(ops.widen(_by_block(zeros, rows, blocks, node)), middle)
     packed = ops.reshape(zeros, (rows, -(-blocks * bits // 8)))
     if zeros not in node.state.weights:
         return ops.slice_axis(_signed_fields(packed, bits), 1, 0, blocks)
@@ -98,7 +105,7 @@ def matmul_n_bits(
             raise InvalidError(f"its weight is not {n} rows of {blocks} blocks")
         offsets = zeros and repeated(_zero_points(zeros, n, blocks, bits, node), 1, block_size)
         steps = centred(_levels(weight, n, bits, node), offsets, wide.dtype)
-        factors = repeated(ops.widen(ops.reshape(scales, (n, blocks))), 1, block_size)
+        factors = repeated(ops.widen(_by_block(scales, n, blocks, node)), 1, block_size)
         padded = ops.pad(wide, [0], [blocks * block_size - k])
         result = product(padded, ops.swap_axes(ops.mul(steps, factors), 0, 1))
     return ops.convert(ops.add(result, ops.widen(bias)) if bias else result, x.dtype)
