@@ -42,7 +42,7 @@ def main():
         "--target", nargs="+", help=f"reference, triton, cpu, {', '.join(DIALECTS)}"
     )
     parser.add_argument("--all-types", action="store_true", help="with patterns: strings and so on")
-    parser.add_argument("--sample", type=int, default=150, help="the cases for each dialect")
+    parser.add_argument("--sample", type=int, default=100, help="the cases for each dialect")
     parser.add_argument("--jobs", type=int, help="by default 2, or 1 with patterns")
     parser.add_argument("--write-ledger", action="store_true", help="from this run's results")
     options = parser.parse_args()

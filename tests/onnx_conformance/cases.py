@@ -72,12 +72,13 @@ def _on_consumer(case, inputs, expected, dialect):
     program, is_tosa = rushlight.export(case.model, inputs), dialect == "tosa"
     options = {"level": "8k", "drop_empty": True} if is_tosa else {}
     text = program.to_mlir(dialect.removesuffix("-llvm"), **options)
-    if dialect == "stablehlo" and program._snapshot.graph.unbacked_symbols():
-        raise rushlight.UnsupportedError("XLA runs no size that depends on data")
-    seed = [np.array(1)] * program._snapshot.draws
-    given = iter(
-        consumers.consumer(text, dialect)(*(x for x in inputs if x.size or not is_tosa), *seed)
-    )
+    arrays = [x for x in inputs if x.size or not is_tosa] + [np.array(1)] * program._snapshot.draws
+    try:
+        given = iter(consumers.consumer(text, dialect)(*arrays))
+    except consumers.ConsumerError:
+        if dialect == "stablehlo" and program._snapshot.graph.unbacked_symbols():
+            raise consumers.ConsumerError("XLA needs a bound on a size from data") from None
+        raise
     results = (next(given) if x.size or not is_tosa else x for x in expected)
     return [
         x.view(y.dtype) if y.dtype.kind in "biu" and x.itemsize == y.itemsize else x

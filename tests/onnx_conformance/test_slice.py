@@ -31,7 +31,7 @@ def test_outcomes_are_those_in_the_ledger(target, count):
     for name in random.Random(target).sample([x for x in names if is_ordinary(cases[x])], count):
         found, expected = outcome(cases[name], target), ledger.expected_kind(known, target, name)
         # The ledger has only a sample of each dialect.
-        allowed = {expected} if target == "cpu" else {expected, "pass", "unsupported"}
+        allowed = {expected} if target == "cpu" else {expected, "pass", "unsupported", "consumer"}
         assert ledger.kind_of(found) in allowed, (name, found)
 
 

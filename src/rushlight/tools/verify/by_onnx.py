@@ -6,7 +6,7 @@ Each node is compiled alone and given the evaluator's operands, so that no error
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -111,6 +111,10 @@ def _compared(
 ) -> str | None:
     inputs = {name: x for name, x in operands.items() if name not in constants}
     proto = evaluator.alone(node, operands)
+    del proto.graph.output[:]
+    proto.graph.output.extend(
+        onnx.ValueInfoProto(name=x) for x in node.output if x and x in evaluator.read
+    )
     for k, (name, x) in reversed([*enumerate(operands.items())]):
         if name in constants:
             del proto.graph.input[k]
@@ -124,11 +128,9 @@ def _compared(
     return _first_difference(results, values, exact, slack=node.op_type in _QUANTISING)
 
 
-def _pairs(results: Mapping[str, Any], values: Mapping[str, Any]) -> Iterator[tuple[Any, Any]]:
-    for name, x in results.items():
-        yield from (
-            zip(x, values[name], strict=False) if isinstance(x, list) else [(x, values[name])]
-        )
+def _tensors(x: Any) -> list[Array]:
+    """Those of a sequence, or the one. The evaluator holds an optional as a list too."""
+    return [y for item in x for y in _tensors(item)] if isinstance(x, list) else [x]
 
 
 def _first_difference(
@@ -139,14 +141,15 @@ def _first_difference(
 ) -> str | None:
     """`exact` gives the values in float64. `slack` is how far apart integers may be."""
     for name, x in results.items():
-        if isinstance(x, list) and len(x) != len(values[name]):
-            return f"{name!r} has {len(x)} tensors, not {len(values[name])}"
-        for k, (got, wanted) in enumerate(_pairs({name: x}, values)):
+        ours, theirs = _tensors(x), _tensors(values[name])
+        if len(ours) != len(theirs):
+            return f"{name!r} has {len(ours)} tensors, not {len(theirs)}"
+        for k, pair in enumerate(zip(ours, theirs, strict=True)):
 
-            def truth(one: Mapping[str, Any] = {name: x}, k: int = k) -> Any:
-                return [*_pairs(one, exact())][k][1]
+            def truth(name: str = name, k: int = k) -> Array:
+                return _tensors(exact()[name])[k]
 
-            if found := _difference(got, wanted, truth, slack):
+            if found := _difference(*pair, truth, slack):
                 return f"{name!r} {found}"
     return None
 
@@ -177,7 +180,8 @@ def _difference(got: Array, wanted: Array, exact: Callable[[], Array], slack: in
 def _error(results: Mapping[str, Any], values: Mapping[str, Any]) -> float:
     """The root mean square of the float results' differences, over that of the evaluator's."""
     wrong = whole = 0.0
-    for got, wanted in _pairs(results, values):
+    both = (_tensors([side[name] for name in results]) for side in (results, values))
+    for got, wanted in zip(*both, strict=False):
         if is_float(wanted) and got.shape == wanted.shape:
             ours, theirs = (widened(x)[np.isfinite(widened(wanted))] for x in (got, wanted))
             wrong, whole = wrong + np.square(ours - theirs).sum(), whole + np.square(theirs).sum()

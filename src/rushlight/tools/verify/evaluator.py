@@ -63,7 +63,10 @@ class Evaluator:
         self.nodes = needed(graph.node, (x.name for x in graph.output))
         for node in (x for top in self.nodes for x in self.within(top)):
             node.domain = domain_of(node.domain)
-        read = {x.name for x in graph.output} | {x for y in self.nodes for x in names_read(y)}
+        self.read = read = {x.name for x in graph.output} | {
+            x for y in self.nodes for x in names_read(y)
+        }
+        """The names that matter. An output that nothing reads, such as a mask, is not compared."""
         self.weights = {
             x.name: numpy_helper.to_array(x) for x in graph.initializer if x.name in read
         }
