@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx.backend import base
 
-from rushlight.errors import InputError
+from rushlight.errors import InputError, UnsupportedError
 from rushlight.frontend.onnx.api import NeedsExamplesError, imported
 from rushlight.frontend.onnx.inputs import declared_inputs
 from rushlight.frontend.onnx.model import Model, read
@@ -30,12 +30,15 @@ class _Prepared(base.BackendRep):
         self._names = [x.name for x in declared_inputs(model)]
         self._fixed: dict[str, None] = {}
         self._variants: dict[tuple[Any, ...], Executable] = {}
-        if all(x.type.tensor_type.HasField("shape") for x in declared_inputs(model)):
+        types = {x.name: x.type for x in declared_inputs(model)}
+        self._ranks = [name for name, x in types.items() if not x.tensor_type.HasField("shape")]
+        if odd := [name for name, x in types.items() if not x.HasField("tensor_type")]:
+            raise UnsupportedError(
+                f"Rushlight cannot take the input {odd[0]!r}, which is no tensor"
+            )
+        if not self._ranks:
             with contextlib.suppress(NeedsExamplesError):
                 self._variants[()] = Program(imported(model).snapshot).compile(target)
-        self._ranks = [
-            x.name for x in declared_inputs(model) if not x.type.tensor_type.HasField("shape")
-        ]
 
     def _key(self, given: Mapping[str, Any]) -> tuple[Any, ...]:
         arrays = {name: np.asarray(x) for name, x in given.items()}

@@ -87,7 +87,7 @@ def _on_consumer(case, inputs, expected, dialect):
 
 
 def outcome(case, target="cpu"):
-    """Gives "pass"; or "unsupported", "consumer", "wrong" or "crashed", with the reason."""
+    """Gives "pass"; or "unsupported", "random", "consumer", "wrong" or "crashed", with the reason."""
     try:
         prepared = None if target in DIALECTS else onnx_backend.prepare(case.model, target=target)
         for inputs, expected in case.data_sets:
@@ -98,11 +98,17 @@ def outcome(case, target="cpu"):
             assert_agrees(results, [*expected], case)
     except Exception as error:
         kind = next((x for type, x in _KINDS.items() if isinstance(error, type)), "crashed")
+        if kind == "wrong" and "Mismatch" in str(error) and _draws(case):
+            return "random: it expects the very numbers that NumPy draws"
         if kind == "wrong" and target == "linalg" and _passes_on_llvm(case):
             return "consumer: IREE errs, where MLIR's own passes do not"
         text = " ".join(str(error).split()).split("ONNX model: ")[-1]
         return f"{kind}: {text[:240]}"
     return "pass"
+
+
+def _draws(case):
+    return rushlight.export(case.model, [*map(as_array, case.data_sets[0][0])])._snapshot.draws
 
 
 def _passes_on_llvm(case):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 LEDGER = Path(__file__).with_name("ledger.json")
 """For each target, each case that does not pass, with the kind of failure and its reason."""
-_KINDS = "pass", "unsupported", "consumer", "wrong", "crashed"
+_KINDS = "pass", "unsupported", "random", "consumer", "wrong", "crashed"
 
 
 def kind_of(outcome):
@@ -35,8 +35,10 @@ def table(results, is_ordinary):
     rows = defaultdict(Counter)
     for (target, name), outcome in results.items():
         rows[target, "ordinary" if is_ordinary(name) else "other"][kind_of(outcome)] += 1
-    lines = ["| Target | Types | Pass | Unsupported | Consumer's fault | Wrong | Crashed |"]
-    lines.append("|---" * 7 + "|")
+    lines = [
+        "| Target | Types | Pass | Unsupported | Random | Consumer's fault | Wrong | Crashed |"
+    ]
+    lines.append("|---" * 8 + "|")
     for row, counts in sorted(rows.items()):
         share = f"{counts['pass']} ({counts['pass'] / counts.total():.1%})"
         cells = *row, share, *(str(counts[kind]) for kind in _KINDS[1:])
