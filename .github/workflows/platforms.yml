@@ -27,7 +27,7 @@ jobs:
           python-version: "3.11"
           cache: pip
           cache-dependency-path: constraints.txt
-      - run: python -m pip install --constraint constraints.txt --editable ".[dev]"
+      - run: python -m pip install --constraint constraints.txt --editable ".[dev]" --editable examples/iree_target
       - run: rushlight doctor
       - run: python examples/demo.py
       - run: python -m pytest -q -n auto "@tests/windows.txt"

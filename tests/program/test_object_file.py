@@ -51,9 +51,10 @@ class Tools(NamedTuple):
         return [self.linker, *LLD_LINK.split(), *libraries]
 
 
+HOST = Tools(None, "cc")
 COFF = Tools("x86-64-v3-windows", MINGW, (CI / "wine",))
 TOOLS = [
-    pytest.param(Tools(None, "cc"), id="host", marks=pytest.mark.posix),
+    pytest.param(HOST, id="host", marks=pytest.mark.posix),
     pytest.param(COFF, id="mingw", marks=pytest.mark.wine),
     pytest.param(COFF._replace(linker="lld-link"), id="lld-link", marks=pytest.mark.wine),
 ]
@@ -65,7 +66,7 @@ ARM = pytest.param(
 with_each_toolchain = pytest.mark.parametrize("tools", TOOLS)
 
 
-def output_of(program, main, folder, tools, given=b""):
+def output_of(program, main, folder, tools=HOST, given=b""):
     program.save_object(folder / "model.o", tools.cpu)
     (folder / "main.c").write_text(f"{PRELUDE}int main(void) {{BINARY(0); BINARY(1); {main}}}")
     for command in [tools.compiler, *FLAGS.split(), "-c", "main.c"], tools.link():

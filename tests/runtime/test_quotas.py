@@ -36,6 +36,8 @@ def stand_in(root, listing, files):
         ("0::/pod/a:b", {"pod/cpu.max": "250000 100000", "pod/a:b/cpu.max": "max 100000"}, 3),
         ("3:cpuset:/\n2:cpu,cpuacct:/docker/1f\n0::/", version_1("cpu,cpuacct", 400000), 4),
         ("1:cpu:/job", version_1("cpu", -1) | version_1("cpu/job", 100000), 1),
+        ("2:cpuacct,cpu:/docker/1f", version_1("cpu", 200000), 2),
+        ("no listing", {}, 128),
         ("1:cpu:/", version_1("cpu", -1), 128),
     ],
 )
@@ -88,3 +90,20 @@ def test_more_threads_than_the_affinity_allows_do_not_spin(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {3, 9, 27})
     assert platform.usable_cpus() == 3
     assert [table_for(n)[1][Service.SPINS] > 0 for n in (3, 4)] == [True, False]
+
+
+@pytest.mark.slow
+def test_a_caller_that_openmp_has_pinned_is_not_taken_for_a_crowded_one():
+    script = """if True:
+        import ctypes, os
+        cpus = len(os.sched_getaffinity(0))
+        import torch
+        from rushlight.runtime import threads
+        threads.cpu_quota = lambda: cpus
+        tables = [(ctypes.c_int64 * 8).from_address(threads.services(n)[1]) for n in (cpus, 999)]
+        assert len(os.sched_getaffinity(0)) == 1 and tables[0][threads.Service.SPINS] > 0
+        assert [*tables[0]] == [*tables[1]]
+    """
+    environment = {k: x for k, x in os.environ.items() if not k.startswith("OMP_")}
+    environment |= {"OMP_PROC_BIND": "close", "OMP_PLACES": "threads"}
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True)

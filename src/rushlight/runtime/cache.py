@@ -46,7 +46,8 @@ def private_folder() -> Path:
     home = os.environ.get("RUSHLIGHT_CACHE_DIR") or system.cache_home() / "rushlight"
     folder = Path(home, f"code-{system.user()}")
     with contextlib.suppress(FileExistsError):
-        folder.mkdir(mode=0o700, parents=True)
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        system.make_private_folder(folder)
     if not system.is_private(folder):
         raise PermissionError(errno.EACCES, "the folder is not private", str(folder))
     return folder

@@ -160,9 +160,8 @@ class NativeGraph(CompiledGraph):
                 self._on_host(call := self._host_calls[status - 1], frame)
                 frame[ControlWord.STEP - ControlWord.WORDS] = status
                 yield call.op if isinstance(call.op, Turnover) else None
-            frame[len(self.symbols)], services = threads.services(
-                thread_count
-            )  # It may have forked.
+            # An extern op may have forked, and the child has other threads.
+            frame[len(self.symbols)], services = threads.services(thread_count)
             frame[ControlWord.ARENA - ControlWord.WORDS :] = (
                 memory.address,
                 memory.capacity,

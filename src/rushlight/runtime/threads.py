@@ -48,12 +48,15 @@ def services(wanted: int) -> tuple[int, int]:
     """For a call that wants some threads: how many it gets, and the address of its table.
 
     PyTorch's count ignores a container's quota. It is cut to that unless the user has set it in
-    the environment. OpenMP would then stop and start threads at each change of count.
+    the environment. OpenMP would then stop and start threads at each change of count, so the cut
+    threads are our own; unless the caller is pinned, as they would be with it.
     """
     count = wanted if "OMP_NUM_THREADS" in os.environ else min(wanted, cpu_quota())
-    parallel = 0 if count == 1 else (count == wanted and _openmp_parallel()) or _standing_pool()
+    placed = _placed_cpus()
+    suits_openmp = count == wanted or placed > 0
+    parallel = 0 if count == 1 else (suits_openmp and _openmp_parallel()) or _standing_pool()
     is_passive = os.environ.get("OMP_WAIT_POLICY", "").lower() == "passive"
-    is_crowded = count > min(system.allowed_cpus(), cpu_quota())
+    is_crowded = count > min(placed or system.allowed_cpus(), cpu_quota())
     waiting = POLITE if is_passive or is_crowded else PATIENT
     words = parallel, *_posix_functions().values(), linking.ABI.monotonic_clock, *waiting
     _never_unloaded.append(table := (ctypes.c_int64 * len(Service))(*words))
@@ -117,6 +120,12 @@ def _openmp_parallel() -> int:
         return 0
     find = functools.partial(address_of, found[0])
     return find("GOMP_parallel") or _linked(_source("kmpc.ll"), ["parallel"], find)[0]
+
+
+def _placed_cpus() -> int:
+    """Under `OMP_PROC_BIND`, the processors that OpenMP has, having pinned the caller to one."""
+    found = _openmp()
+    return int(found[0].omp_get_num_procs()) if found and found[0].omp_get_proc_bind() else 0
 
 
 def runtime_file() -> str | None:

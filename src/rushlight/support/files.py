@@ -20,7 +20,8 @@ def _links(path: Path) -> Iterator[Path]:
     """The path and then each link's target, all in their real folders."""
     for _ in range(_MOST_LINKS):
         try:
-            path = Path(os.path.realpath(path.parent, strict=True), path.name)
+            path.parent.stat()  # A strict `realpath` would fail on some of Windows' RAM disks.
+            path = Path(os.path.realpath(path.parent), path.name)
         except (FileNotFoundError, NotADirectoryError):
             problem = f"there is no folder {path.parent}; make it first"
             raise OSError(errno.ENOENT, problem) from None

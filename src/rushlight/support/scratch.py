@@ -32,7 +32,7 @@ def _remove(lock: Path) -> None:
 
 @contextlib.contextmanager
 def scratch_folder(parent: Path) -> Iterator[Path]:
-    """Yields a new private folder in `parent`, and removes it afterwards.
+    """Yields a new folder in `parent`, and removes it afterwards.
 
     It is a folder so that it also holds the temporary files that a library makes beside its output.
     """
@@ -43,7 +43,7 @@ def scratch_folder(parent: Path) -> Iterator[Path]:
                 with oserrors.suppressed():  # Where nobody can lock, nobody sweeps.
                     system.lock(file, wait=True)
                 if lock.exists():  # Otherwise a sweep took it before it was locked.
-                    _folder_of(lock).mkdir(0o700)
+                    system.make_scratch_folder(_folder_of(lock))
                     yield _folder_of(lock)
                     return
         finally:

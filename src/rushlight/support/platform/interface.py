@@ -74,6 +74,14 @@ class System(ABC):
     def user(self) -> str:
         """An identifier of the user that is fit for a file's name."""
 
+    def make_private_folder(self, folder: Path) -> None:
+        """Raises `FileExistsError` if it is there."""
+        folder.mkdir(0o700)
+
+    def make_scratch_folder(self, folder: Path) -> None:
+        """One for files that will be moved into its parent."""
+        folder.mkdir(0o700)
+
     @abstractmethod
     def is_private(self, folder: Path) -> bool:
         """Whether a folder, which is no link, is this user's, and no other can write to it."""

@@ -26,14 +26,15 @@ from rushlight.support.platform.interface import System, address_of
 assert sys.platform == "win32"
 # These are our own objects, so the result types set here reach no other package.
 _kernel, _security = (ctypes.WinDLL(x, use_last_error=True) for x in ("kernel32", "advapi32"))
-_kernel.GetModuleHandleW.restype = c_void_p
+_kernel.GetModuleHandleW.restype, _kernel.CreateFileW.restype = c_void_p, ctypes.c_ssize_t
 _THIS_PROCESS, _TOKEN_QUERY = c_void_p(-1), 0x8
 
 _RELATION_CACHE, _ALL_PROCESSOR_GROUPS = 2, 0xFFFF
 _PROCESSOR_RECORD = struct.Struct("<QI4xBB2xI8x")
 """SYSTEM_LOGICAL_PROCESSOR_INFORMATION: a mask, a relation, and a cache's level, ways and size."""
 _BY_ADDRESS_WITHOUT_REFERENCE = 0x6
-_SHARE_ALL = 0x7
+_SHARE_ALL, _DELETE = 0x7, 0x10000
+_FIRST_BUILD_TO_SPAN_GROUPS = 20348
 _PAUSES = [0.001 * 1.5**k for k in range(16)]
 """The seconds between attempts to replace a file, 1.3 in all."""
 
@@ -48,9 +49,11 @@ _SYSTEM, _ADMINISTRATORS, _CREATOR_OWNER, _OWNER_RIGHTS = (
 )
 
 
-def _checked(succeeded: int) -> None:
+def _checked(succeeded: int, path: Path | None = None) -> None:
     if not succeeded:
-        raise ctypes.WinError(ctypes.get_last_error())
+        error = ctypes.WinError(ctypes.get_last_error())
+        error.filename = path and str(path)
+        raise error
 
 
 def _sid_text(address: int | None) -> str:
@@ -96,12 +99,21 @@ def _writers(folder: Path) -> set[str] | None:
         _kernel.LocalFree(descriptor)
 
 
+def _require_movable(path: Path) -> None:
+    handle = _kernel.CreateFileW(
+        str(path), _DELETE, _SHARE_ALL, None, _winapi.OPEN_EXISTING, 0, None
+    )
+    _checked(handle != -1, path)
+    _kernel.CloseHandle(c_void_p(handle))
+
+
 def _replace(new: Path, path: Path, old: Path) -> None:
     """A mapped file cannot be replaced, but it can be moved. It goes into the scratch folder,
     which a later writer removes if this one cannot."""
     with contextlib.suppress(PermissionError):
         return os.replace(new, path)
     with signals.deferred():
+        _require_movable(new)  # If it is `new` that something holds, the old file stays.
         os.rename(path, old)
         try:
             os.replace(new, path)
@@ -116,10 +128,12 @@ def _replace(new: Path, path: Path, old: Path) -> None:
 
 class Windows(System):
     def allowed_cpus(self) -> int:
-        """A mask covers one group of at most 64, and a process that is not confined spans all."""
+        """A mask covers one group of at most 64. From Windows 11 and Server 2022 on, a process that
+        is not confined spans all groups."""
         own, whole = c_size_t(), c_size_t()
         _checked(_kernel.GetProcessAffinityMask(_THIS_PROCESS, byref(own), byref(whole)))
-        if own.value not in (0, whole.value):
+        spans_groups = sys.getwindowsversion().build >= _FIRST_BUILD_TO_SPAN_GROUPS
+        if own.value and not (spans_groups and own.value == whole.value):
             return own.value.bit_count()
         return int(_kernel.GetActiveProcessorCount(_ALL_PROCESSOR_GROUPS))
 
@@ -157,6 +171,25 @@ class Windows(System):
         """The last part of the user's SID."""
         return _own_sid().rpartition("-")[2]
 
+    def make_private_folder(self, folder: Path) -> None:
+        """`mkdir(0o700)` does nothing before Python 3.11.10. Later it grants access to the owner,
+        which in an elevated shell is not the user."""
+        grants = "".join(f"(A;OICI;FA;;;{x})" for x in (_SYSTEM, _ADMINISTRATORS, _own_sid()))
+        convert, descriptor = (
+            _security.ConvertStringSecurityDescriptorToSecurityDescriptorW,
+            c_void_p(),
+        )
+        _checked(convert(f"D:P{grants}", 1, byref(descriptor), None))
+        try:
+            attributes = (c_void_p * 3)(24, descriptor, 0)  # SECURITY_ATTRIBUTES, with its length.
+            _checked(_kernel.CreateDirectoryW(str(folder), attributes), folder)
+        finally:
+            _kernel.LocalFree(descriptor)
+
+    def make_scratch_folder(self, folder: Path) -> None:
+        """A file keeps the permissions of the folder that it is made in, so this one inherits."""
+        folder.mkdir()
+
     def is_private(self, folder: Path) -> bool:
         """The system and its administrators can write anywhere, so they are no other users."""
         found = folder.lstat()
@@ -179,7 +212,6 @@ class Windows(System):
         access = _winapi.GENERIC_READ | (_winapi.GENERIC_WRITE if writes else 0)
         disposition = 1 if flags & os.O_EXCL else _winapi.OPEN_EXISTING  # 1 is CREATE_NEW.
         create = _kernel.CreateFileW  # Before Python 3.13, _winapi's takes no Unicode name.
-        create.restype = ctypes.c_ssize_t
         handle = create(os.fspath(path), c_uint32(access), _SHARE_ALL, None, disposition, 0, None)
         if handle == -1:
             error = ctypes.WinError(ctypes.get_last_error())
