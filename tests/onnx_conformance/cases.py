@@ -87,7 +87,7 @@ def _on_consumer(case, inputs, expected, dialect):
 
 
 def outcome(case, target="cpu"):
-    """Gives "pass"; or "unsupported", "random", "consumer", "wrong" or "crashed", with the reason."""
+    """Gives "pass", or else one of the ledger's other kinds, with the reason."""
     try:
         prepared = None if target in DIALECTS else onnx_backend.prepare(case.model, target=target)
         for inputs, expected in case.data_sets:
@@ -108,7 +108,12 @@ def outcome(case, target="cpu"):
 
 
 def _draws(case):
-    return rushlight.export(case.model, [*map(as_array, case.data_sets[0][0])])._snapshot.draws
+    """A Dropout draws only if it is told whether it trains."""
+    return any(
+        x.op_type.startswith(("Bernoulli", "Multinomial", "Random"))
+        or (x.op_type == "Dropout" and x.input[2:])
+        for x in case.model.graph.node
+    )
 
 
 def _passes_on_llvm(case):
