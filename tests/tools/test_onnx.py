@@ -85,6 +85,13 @@ def test_a_mistake_gets_one_line(line, code, message):
     assert said.startswith("rushlight: ") and message in said
 
 
+def test_a_check_that_fails_in_the_model_is_no_bug():
+    text = "(float[3] x, int64[1] shape) => (y) { y = Expand(x, shape) }"
+    onnx.save(model_of(text), "b.onnx")
+    np.savez("b.npz", np.ones(3, "f4"), np.array([2]))
+    assert "cannot expand" in run("verify b.onnx b.npz --target reference", 1).output
+
+
 def test_verify_with_quantisation():
     line = "verify a.onnx inputs.npz --quantize w8a8 --calibration ordered.npz --json"
     report = json.loads(run(line).stdout)
@@ -96,8 +103,9 @@ def test_verify_takes_a_proto_or_its_program_and_makes_up_inputs():
     model = encoder()
     program = rushlight.export(model)
     model.graph.node[1].op_type = "Neg"  # The program is a snapshot.
-    with pytest.warns(StandInWarning, match=r"x: f32\[1, 64\]"):
+    with pytest.warns(StandInWarning, match=r"x: f32\[1, 64\]") as caught:
         assert rushlight.verify(model_of("(float[n, 64] x) => (y) { y = Neg(x) }"), (), "reference")
+    assert caught[0].filename == __file__
     verdict = rushlight.verify(program, kwargs=INPUTS, target="reference")
     assert "agree with ONNX's reference evaluator's, and so did 3 ops" in str(verdict)
     with pytest.raises(InputError, match="fails on made-up ones: an index is out of range"):

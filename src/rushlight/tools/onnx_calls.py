@@ -38,9 +38,12 @@ def model_of(program: Program) -> Model:
 
 @contextlib.contextmanager
 def prepared_call(
-    source: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+    source: Any, args: Sequence[Any], kwargs: Mapping[str, Any], stacklevel: int
 ) -> Iterator[tuple[Program, dict[str, Array]]]:
-    """The inputs are those that are given, or else the program's examples, or else stand-ins."""
+    """The inputs are those that are given, or else the program's examples, or else stand-ins.
+
+    Those come with a warning, whose `stacklevel` counts from the caller.
+    """
     program = source if isinstance(source, Program) else export(source, args, kwargs)
     snapshot, names = program._snapshot, program._snapshot.nesting.positional
     if args or kwargs or snapshot.examples or not names:
@@ -57,7 +60,9 @@ def prepared_call(
         raise InputError(
             f"give the model's inputs, since it fails on made-up ones: {error}"
         ) from None
-    warnings.warn(f"no inputs were given, so these were made up: {listed}", StandInWarning, 6)
+    warnings.warn(
+        f"no inputs were given, so these were made up: {listed}", StandInWarning, stacklevel + 2
+    )
 
 
 def _stand_ins(program: Program) -> dict[str, Array]:

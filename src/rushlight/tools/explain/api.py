@@ -44,7 +44,7 @@ def _of_onnx(name: str, source: Any, args: Sequence[Any], kwargs: dict[str, Any]
     from rushlight.tools.onnx_calls import prepared_call
 
     stages: list[Stage] = []
-    with prepared_call(source, args, kwargs) as (program, inputs):
+    with prepared_call(source, args, kwargs, stacklevel=4) as (program, inputs):
         call = functools.partial(program._compile(None, "error", Dump(stages)), **inputs)
         snapshot = program._snapshot
         return measured(name, lambda: call, stages, snapshot.adapter.threads, snapshot.layers)

@@ -48,7 +48,7 @@ def verify(
 ) -> Verdict:
     if isinstance(source, Program) and source._snapshot.layers:
         raise InputError("verify takes the program before it is quantised, and `quantize=`")
-    with prepared_call(source, args, kwargs) as (program, inputs):
+    with prepared_call(source, args, kwargs, stacklevel=3) as (program, inputs):
         evaluator = Evaluator(model_of(program))
         results = program.compile(target)(**inputs)  # First, since its errors name a bad input.
         values = evaluator.run(inputs)
