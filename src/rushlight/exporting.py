@@ -14,6 +14,8 @@ from rushlight.support.formats import Format, format_of
 
 if TYPE_CHECKING:
     from rushlight.program.program import Program
+    from rushlight.runtime.calling import TensorAdapter
+    from rushlight.runtime.devices import Device
 
 
 def is_onnx(source: Any) -> bool:
@@ -70,4 +72,11 @@ def export(
     with uncollected():
         from rushlight.frontend.onnx import api as onnx_api
 
-    return onnx_api.export(source, args, kwargs or {}, dynamic_shapes)
+    return onnx_api.export(source, args, kwargs or {}, dynamic_shapes, _gpu_adapter)
+
+
+def _gpu_adapter(device: Device) -> TensorAdapter:
+    """A GPU's memory is PyTorch's, so code there takes its tensors, whatever the model was."""
+    from rushlight.frontend.torch.adapter import TorchAdapter
+
+    return TorchAdapter().on(device)

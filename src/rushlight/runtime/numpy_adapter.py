@@ -15,7 +15,7 @@ from rushlight.errors import InputError, UnsupportedError
 from rushlight.ir import Array
 from rushlight.ir.shapes import span_of
 from rushlight.runtime.borrowing import DTYPE_NAMES, from_dlpack, is_pytorchs, math_bits, memory_of
-from rushlight.runtime.calling import T
+from rushlight.runtime.calling import T, TensorAdapter
 from rushlight.runtime.devices import ALIGNMENT, HOST, Device
 from rushlight.runtime.signature import NO_BITS, Geometry, MathBits
 from rushlight.support.platform import usable_cpus
@@ -47,15 +47,20 @@ def _array(memory: Array, x: Geometry, start: int) -> Array:
     return np.ndarray(x.shape, dtype, memory, start * all(x.shape), steps)
 
 
+@dataclass(frozen=True)
 class NumpyAdapter:
+    elsewhere: Callable[[Device], TensorAdapter] | None = None
+    """Gives the adapter for a device that cannot hold NumPy's arrays."""
     device = HOST
 
-    def on(self, device: Device) -> NumpyAdapter:
-        if device.name != HOST.name:
+    def on(self, device: Device) -> TensorAdapter:
+        if device.name == HOST.name:
+            return self
+        if self.elsewhere is None:
             raise UnsupportedError(
                 f"this program takes NumPy's arrays, which {device.name} cannot hold"
             )
-        return self
+        return self.elsewhere(device)
 
     def to_host(self, tensor: _HostTensor) -> _HostTensor:
         return tensor

@@ -8,6 +8,7 @@ import pytest
 import torch
 from gpus import compiled_for_cuda, fake_cuda
 from harness import Compiled, assert_same, check
+from onnx_models import model_of
 from targets.triton.test_attention import routines_of
 from targets.triton.test_vendor import in_mode
 from torch import nn
@@ -229,6 +230,15 @@ def test_an_executable_keeps_its_weights_and_state_on_the_device(
     assert_same(copy.deepcopy(run)(ids, torch.zeros(2)), first * 3)
     with pytest.raises(rushlight.InputError, match=r"ids must be a dense .* on meta"):
         run(ids.to("meta"), torch.zeros(2))
+
+
+def test_an_onnx_model_takes_the_devices_tensors(gpu):
+    weight = torch.randn(4, 3)
+    model = model_of("(float[n, 4] x) => (y) { p = MatMul(x, w) y = Softmax(p) }", w=weight.numpy())
+    run = rushlight.export(model).compile(device="cuda")
+    for x in (torch.randn(2, 4), torch.randn(5, 4)):
+        assert_same(run(x=x)["y"], (x @ weight).softmax(1))
+    assert run._module.device is gpu
 
 
 def test_an_executable_runs_where_its_examples_lay(gpu):

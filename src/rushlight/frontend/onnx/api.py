@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -18,8 +18,11 @@ from rushlight.ir.graph import sizes_within
 from rushlight.ir.unsupported import Unsupported, list_of
 from rushlight.program.program import Program
 from rushlight.program.snapshot import Snapshot
+from rushlight.runtime.calling import TensorAdapter
 from rushlight.runtime.contract import describe
+from rushlight.runtime.devices import Device
 from rushlight.runtime.nesting import Nesting
+from rushlight.runtime.numpy_adapter import NumpyAdapter
 from rushlight.support.collector import compiling
 
 
@@ -34,12 +37,16 @@ class Imported(NamedTuple):
 
 
 def export(
-    source: Any, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic_shapes: Any
+    source: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    dynamic_shapes: Any,
+    elsewhere: Callable[[Device], TensorAdapter] | None = None,
 ) -> Program:
     snapshot = imported(model := read(source), args, kwargs, dynamic_shapes).snapshot
     if snapshot.examples:  # They had better fit.
         snapshot.contract.check(describe(snapshot.adapter, snapshot.contract, snapshot.examples)[0])
-    return Program(replace(snapshot, origin=ModelOrigin(model)))
+    return Program(replace(snapshot, origin=ModelOrigin(model), adapter=NumpyAdapter(elsewhere)))
 
 
 @compiling()

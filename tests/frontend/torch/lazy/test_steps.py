@@ -1,5 +1,6 @@
 """When steps are compiled and run, and what becomes of those that fail."""
 
+import re
 import signal
 import sys
 
@@ -157,7 +158,7 @@ def test_an_error_at_run_time_leaves_the_other_tensors_usable():
 
 def test_no_fallback_is_hidden(since):
     x = torch.randn(3, 3)
-    on_device, where = x.to("lazy"), next_line()
+    on_device, where = x.to("lazy"), re.escape(next_line())
     results = on_device.matrix_exp(), torch.linalg.svd(on_device).S, on_device + 1
     with pytest.raises(rushlight.UnsupportedError, match=rf"(?s)matrix_exp.*{where}.*svd.*{where}"):
         lazy.mark_step()
