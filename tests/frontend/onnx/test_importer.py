@@ -6,6 +6,8 @@ import pytest
 from onnx_models import assert_same, by_onnx_runtime, by_reference, check, model_of
 
 import rushlight
+from rushlight.frontend.onnx.functions import has_body
+from rushlight.frontend.onnx.registry import rule_for
 from rushlight.loops.nests import AttentionNest
 
 
@@ -224,3 +226,29 @@ def test_the_phase_of_an_empty_bin_is_no_nan():
     phases, others = run(np.array([[1, 1, 1, 1], [0, 1, 2, 4]], np.float32)[..., None]).values()
     assert_same(phases, np.arctan(np.array([[0] * 4, [0, -1.5, 0, 1.5]], np.float32)))
     assert np.isnan(others[1, 0, 0])
+
+
+def test_depth_and_space_trade_places():
+    model = outputs_of(
+        "float[n, 8, h, w] x",
+        *(f'DepthToSpace<blocksize=2, mode="{mode}">(x)' for mode in ("DCR", "CRD")),
+        "SpaceToDepth<blocksize=2>(x)",
+        opset=11,
+    )
+    check(model, {"n": 1, "h": 2, "w": 2}, {"n": 2, "h": 4, "w": 6})
+
+
+def test_an_op_that_the_newest_opset_has_is_served_in_every_older_one():
+    """ONNX's node tests have only the newest, in which an op may have become a function."""
+
+    def is_served(name, opset):
+        schema = onnx.defs.get_schema(name, opset)
+        return bool(rule_for("", name, opset)) or has_body(schema)
+
+    newest = onnx.defs.onnx_opset_version()
+    older = (x for x in onnx.defs.get_all_schemas_with_history() if not (x.domain or x.deprecated))
+    assert not [
+        (x.name, x.since_version)
+        for x in older
+        if is_served(x.name, newest) and not is_served(x.name, max(x.since_version, 7))
+    ]

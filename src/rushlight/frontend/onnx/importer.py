@@ -198,6 +198,10 @@ class Importer:
                 state.folded(x) if isinstance(x, Value) and x not in state.narrow else x
                 for x in results
             ]
+        results = [
+            state.abbreviated(x) if isinstance(x, Value) and x not in state.narrow else x
+            for x in results
+        ]
         if any(isinstance(x, Value) and x.dtype is DType.f64 for x in (*inputs, *results)):
             state.float64_ops.append(Unsupported(node.op_type, source))
         values = (y for x in results for y in tensors_in(x))

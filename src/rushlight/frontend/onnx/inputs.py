@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,9 @@ import onnx
 from rushlight.errors import InputError, UnsupportedError
 from rushlight.frontend.onnx.model import Model
 from rushlight.frontend.onnx.tensors import DTYPES, type_name
-from rushlight.ir import Array, Graph, Size, Symbol, TensorType, sizes
-from rushlight.ir.primitives import Concat
+from rushlight.ir import Array, Graph, Size, Symbol, TensorType, Value, sizes
+from rushlight.ir.pointwise import Convert, Map
+from rushlight.ir.primitives import Concat, Movement
 from rushlight.runtime.nesting import Nesting
 from rushlight.runtime.numpy_adapter import NumpyAdapter
 
@@ -75,6 +76,20 @@ def _range(name: str, given: Any) -> tuple[int, float]:
             f"dynamic_shapes[{name!r}] must be a size, or (least, most), not {given!r}"
         )
     return low, math.inf if high is None else high
+
+
+def _concatenated(graph: Graph, origins: dict[Value, Value]) -> Iterator[Size]:
+    """The sizes along which inputs are concatenated, perhaps once moved, converted or scaled.
+    `origins` has the input that each such value comes from."""
+    for node in graph.nodes:
+        if isinstance(node.op, Concat):
+            along = ((x.shape[node.op.axis], origins[x]) for x in node.operands if x in origins)
+            yield from (size for size, origin in along if size in origin.shape)
+        elif isinstance(node.op, Movement | Convert | Map) and node.operands[0] in origins:
+            origins[node.results[0]] = origins[node.operands[0]]
+        for region in node.op.regions():
+            captured = zip(region.inputs[::-1], node.operands[::-1], strict=False)
+            yield from _concatenated(region, {x: origins[y] for x, y in captured if y in origins})
 
 
 class Dimensions:
@@ -144,12 +159,10 @@ class Dimensions:
                 and constraint == used[-1] - used[0]
             ):
                 self._replace(used[-1], used[0])
-        for node in graph.nodes:
-            for x in node.operands if isinstance(node.op, Concat) else ():
-                assert isinstance(node.op, Concat)
-                source = x.operands[0] if x.operands and x.operands[0].shape == x.shape else x
-                if source.node is None and isinstance(n := x.shape[node.op.axis], Symbol):
-                    self._replace(n, Symbol(n.name, 0, n.high, n.hint))
+        concatenated = {*_concatenated(graph, {x: x for x in graph.inputs})}
+        for label, size in before.items():
+            if size in concatenated and isinstance(n := self._sizes[label], Symbol):
+                self._replace(n, Symbol(n.name, 0, n.high, n.hint))
         return before != self._sizes
 
     def _replace(self, old: Size, new: Size) -> None:

@@ -182,6 +182,10 @@ def _count(x: Value) -> float:
     return math.prod(p.ints(x.shape)) if all(isinstance(n, int) for n in x.shape) else math.inf
 
 
+def _keeps_sign(source: DType, target: DType) -> bool:
+    return source.is_float or target.holds(source)
+
+
 def _least(x: Value, depth: int = _DEEPEST_BOUND) -> float:
     """A lower bound on a tensor's elements, so that a length that was clipped is known to be."""
     if isinstance(x.op, p.Constant):
@@ -200,6 +204,8 @@ def _least(x: Value, depth: int = _DEEPEST_BOUND) -> float:
             return next(below)
         case p.Slice() | p.Transpose():
             return next(below)
+        case Convert() if not (x.dtype.is_float or _keeps_sign(x.operands[0].dtype, x.dtype)):
+            return -math.inf
         case p.Scan("add") | p.Reduce("add") | Convert() | Map("floor" | "ceil" | "round"):
             bound = next(below)
             may_be_empty = not sizes.known_le(1, x.operands[0].type.count)
@@ -229,11 +235,11 @@ class Knowledge:
             x: a for x, a in self._arrays.items() if a is not None and a.dtype != object
         }
 
-    def symbol(self, least: float = 0, most: float = math.inf) -> Symbol:
+    def symbol(
+        self, least: float = 0, most: float = math.inf, hint: int = _UNBACKED_HINT
+    ) -> Symbol:
         low, high = (n if math.isinf(n) else int(n) for n in (least, most))
-        return Symbol(
-            f"_u{next(self._numbers)}", low, high, int(min(max(_UNBACKED_HINT, low), high))
-        )
+        return Symbol(f"_u{next(self._numbers)}", low, high, int(min(max(hint, low), high)))
 
     def of(self, x: Value) -> Array | None:
         def is_settled(node: Node) -> bool:
@@ -260,7 +266,8 @@ class Knowledge:
 
     def _evaluated(self, node: Node) -> list[Array] | None:
         if isinstance(node.op, p.SizeValue):
-            return [_settled(_objects([node.op.size], ()), DType.i64)]
+            size = node.op.size
+            return [_objects([size], ()) if isinstance(size, Expr) else np.asarray(size, np.int64)]
         arrays = [x for x in map(self._array, node.operands) if x is not None]
         is_static = next(sizes_within(tuple(node.op.attributes().values())), None) is None
         if len(arrays) < len(node.operands) or not is_static or node.op.regions():
@@ -269,6 +276,9 @@ class Knowledge:
             return run_node(node, arrays, {})
         if len(node.results) > 1 or _count(node.results[0]) > MOST_SYMBOLIC:
             return None
+        narrows = node.op == Convert(DType.i32) and node.operands[0].dtype is DType.i64
+        if narrows and any(n in self.tentative for n in arrays[0].flat):
+            return None  # Data may wrap, where a size would not.
         try:
             return [_settled(_symbolically(node, arrays), node.results[0].dtype)]
         except _UnknownError:
@@ -281,6 +291,8 @@ def _settled(array: Array, dtype: DType) -> Array:
         x.top / x.bottom if isinstance(x, _Ratio) and isinstance(x.top, int) else x
         for x in array.flat
     ]
+    if not all(sizes.fits_64_bits(x) for x in items if isinstance(x, Expr)):
+        raise _UnknownError
     if any(isinstance(x, Expr | _Ratio) for x in items):
         return array
     if not dtype.is_float:

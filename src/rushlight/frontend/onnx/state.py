@@ -20,6 +20,13 @@ from rushlight.ir.primitives import ints
 from rushlight.ir.unsupported import Unsupported
 from rushlight.program.snapshot import Held
 
+_LONGEST_SIZE = 400
+"""In characters."""
+
+
+def _may_wrap(size: Size) -> bool:
+    return isinstance(size, Expr) and any(abs(scale) >> 31 for _, scale in size.terms)
+
 
 class NeedsExampleError(RefusalError):
     """Inputs decide the structure of the graph, as axes do, and no example gives their values."""
@@ -44,7 +51,7 @@ class State:
         """Constants, tensors of sizes, defined symbols and nodes' results, by what makes them. What
         a region has made is not seen outside it."""
         self.pure: set[Value] = set()
-        """The values that depend on nothing but constants and sizes."""
+        """The values that depend on nothing but constants and sizes, and are known exactly."""
         self._weight_names: set[str] = set()
 
     @contextlib.contextmanager
@@ -92,7 +99,8 @@ class State:
         return found
 
     def folded(self, x: Value) -> Value:
-        """The simplest form of what a rule has made from pure values."""
+        """The simplest form of what a rule has made from pure values. Sizes neither round nor
+        wrap, so what might do either keeps its nodes."""
         is_small = (
             all(isinstance(n, int) for n in x.shape) and sizes.hint(x.type.count) <= MOST_SYMBOLIC
         )
@@ -100,9 +108,18 @@ class State:
             return x
         if array.dtype != object:
             return self.constant(array) if array.size < 2 or not x.dtype.is_float else self._pure(x)
-        if x.dtype.is_float:
-            return self._pure(x)
-        return x if self._undefined([*array.flat]) else self.tensor_of([*array.flat], x.type)
+        items = [*array.flat]
+        if x.dtype not in (DType.i64, DType.bool) or any(map(_may_wrap, items)):
+            return x
+        return x if self._undefined(items) else self.tensor_of(items, x.type)
+
+    def abbreviated(self, x: Value) -> Value:
+        """`x`, with an unbacked size for each that has grown too long to reason about."""
+        for n in x.shape:
+            if isinstance(n, Expr) and len(n.text) > _LONGEST_SIZE and ("size", n) not in self.made:
+                symbol = self.knowledge.symbol(max(n.low, 0), n.high, sizes.hint(n))
+                self.made["size", n] = self.define(symbol, ops.as_value(n, DType.i64))
+        return ops.shape_cast(x, [self.made.get(("size", n), n) for n in x.shape])
 
     def _pure(self, x: Value) -> Value:
         self.pure.add(x)

@@ -4,10 +4,11 @@ import itertools
 from collections.abc import Sequence
 
 from rushlight import ops
+from rushlight.frontend.onnx.extents import cancelled, difference
 from rushlight.frontend.onnx.known import at_most
-from rushlight.frontend.onnx.registry import Context, Datum, axis_in, rule
+from rushlight.frontend.onnx.registry import Context, Datum, axis_in, one_of, rule
 from rushlight.frontend.onnx.tensors import InvalidError
-from rushlight.ir import DType, Size, Value, sizes
+from rushlight.ir import DType, Shape, Size, Value, sizes
 from rushlight.ir.primitives import without
 
 _ENDLESS = (1 << 31) - 1
@@ -91,9 +92,40 @@ def transpose(x: Value, *, perm: Sequence[int] | None = None) -> Value:
     return ops.transpose(x, order)
 
 
+def _planes(x: Value, blocksize: int) -> Shape:
+    if x.rank != 4 or blocksize < 1:
+        raise InvalidError("it needs an input of rank 4, and a positive blocksize")
+    return x.shape
+
+
+@rule("DepthToSpace")
+def depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    batch, channels, height, width = _planes(x, side := blocksize)
+    depth = channels // side**2
+    if one_of("mode", mode, "DCR", "CRD"):
+        blocks = ops.reshape(x, (batch, depth, side, side, height, width))
+    else:
+        blocks = ops.move_axes(ops.reshape(x, (batch, side, side, depth, height, width)), [3], 1)
+    return ops.reshape(
+        ops.transpose(blocks, (0, 1, 4, 2, 5, 3)), (batch, depth, height * side, width * side)
+    )
+
+
+@rule("SpaceToDepth")
+def space_to_depth(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    batch, channels, height, width = _planes(x, side := blocksize)
+    blocks = ops.reshape(x, (batch, channels, height // side, side, width // side, side))
+    return ops.reshape(
+        ops.move_axes(blocks, [3, 5], 1 + one_of("mode", mode, "DCR", "CRD")),
+        (batch, channels * side**2, height // side, width // side),
+    )
+
+
 @rule("Concat")
 def concat(*pieces: Value, axis: int) -> Value:
-    return ops.concat(pieces, axis_in(axis, pieces[0].rank))
+    axis = axis_in(axis, pieces[0].rank)
+    whole = ops.concat(pieces, axis)
+    return ops.shape_cast(whole, ops.replaced(whole.shape, axis, cancelled(whole.shape[axis])))
 
 
 @rule("Expand")
@@ -145,7 +177,9 @@ def _position(given: Size, whole: Size, low: Size, high: Size) -> Size:
     """A slice's start or end, counted from the front and clamped."""
     if isinstance(given, int) and abs(given) >= _ENDLESS and not isinstance(whole, int):
         return high if given > 0 else sizes.minimum(low, high)
-    return sizes.clamp(given + whole * at_most(given, -1), low, high)
+    if not isinstance(is_negative := at_most(given, -1), int):
+        is_negative = -sizes.clamp(given, -1, 0)  # To negate the least int64 would overflow.
+    return sizes.clamp(given + whole * is_negative, low, high)
 
 
 @rule("Slice")
@@ -170,9 +204,7 @@ def slice_axes(
         else:
             ends_at = _position(first, whole, 0, whole - 1), _position(last, whole, -1, whole - 1)
             x, (start, end) = ops.reverse(x, [axis]), (whole - 1 - n for n in ends_at)
-        x = ops.slice_axis(
-            x, axis, start, sizes.maximum(sizes.ceil_divide(end - start, gap), 0), gap
-        )
+        x = ops.slice_axis(x, axis, start, sizes.ceil_divide(difference(start, end), gap), gap)
     return x
 
 
