@@ -171,7 +171,7 @@ FOREIGN_PYTHON = rm -rf $(@D) && micromamba create --quiet --yes --prefix $(CURD
 	--channel conda-forge --platform $(1) python=3.11
 FOREIGN_INSTALL = $(BIN)/uv pip install --quiet --system-certs --python $(BIN)/python \
 	--python-version 3.11 --python-platform $(1) --target $(@D)/$(2) --constraint constraints.txt \
-	--editable '.[generate]' expecttest hypothesis mpmath psutil pytest pytest-xdist torchao
+	--editable '.[generate,onnx]' onnxruntime expecttest hypothesis mpmath psutil pytest pytest-xdist torchao
 
 .venv/windows/installed: $(VENV)/installed-dev
 	$(call APT_INSTALL,wine wine64 gcc-mingw-w64-x86-64-win32 lld)
