@@ -64,3 +64,22 @@ def test_a_cache_may_be_empty_when_it_is_moved_first_or_joined_in_a_branch():
         b = If(cached) <then_branch = g() => (c) { c = Concat<axis=0>(past, x) },
             else_branch = h() => (d) { d = Identity(x) }> }"""
     check(model_of(text, zero=0), {"p": 0, "q": 0, "n": 2}, {"p": 3, "q": 2, "n": 1})
+
+
+def test_a_length_that_a_short_input_would_make_negative_is_checked_and_stays_symbolic():
+    text = """(float[1, 1, n] x) => (a, b, c) { y = Conv(x, w) s = Shape(y) a = Reshape(y, s)
+        n = Shape<start=2>(x) less = Sub(n, four) b = ConstantOfShape(less)
+        long = Greater(n, four) any = Where(long, n, back) c = Reshape(x, any) }"""
+    model = model_of(text, w=np.ones((1, 1, 3), np.float32), four=[4], back=[-1])
+    program = check(model, {"n": 4}, {"n": 9})
+    assert str(program).count("as_size") == 1  # The one that may be -1.
+    with pytest.raises(rushlight.InputError, match="n - 4 >= 0"):
+        program.compile()(np.ones((1, 1, 3), np.float32))
+
+
+def test_a_slice_of_one_element_stretches_even_if_its_axis_might_have_been_empty():
+    text = """(float[1, 1, n] x) => (a, b, c) { y = Conv(x, w) s = Shape(y)
+        first = Slice(y, zero, one, back) last = Slice(y, back, most, back) t = Shape(first)
+        a = Sub(first, y) b = Expand(last, s) c = Expand(y, t) }"""
+    numbers = {"zero": [0], "one": [1], "back": [-1], "most": [MOST]}
+    check(model_of(text, w=np.ones((1, 1, 3), np.float32), **numbers), {"n": 3}, {"n": 9})

@@ -65,7 +65,8 @@ def imported(
     arguments = (
         replace(x, name=name) for x, name in zip(snapshot.contract.arguments, names, strict=True)
     )
-    guards = {x: f"{x} >= 0 for {node.source}" for x, node in graph.preconditions().items()}
+    sources = state.guards | {x: node.source for x, node in graph.preconditions().items()}
+    guards = {x: f"{x} >= 0 for {source}" for x, source in sources.items()}
     snapshot = replace(
         snapshot,
         contract=replace(snapshot.contract, arguments=(*arguments,), guards=guards),

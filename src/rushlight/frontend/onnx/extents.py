@@ -1,8 +1,10 @@
-"""Keeps sizes short. One that repeats its input's size doubles in length with each layer."""
+"""Plain forms of slices' lengths. One that repeats its axis's size doubles with each layer."""
 
 import functools
+from collections.abc import Sequence
 
-from rushlight.ir import Size, sizes
+from rushlight import ops
+from rushlight.ir import Shape, Size, Value, sizes
 from rushlight.ir.sizes import Max, Min
 
 
@@ -49,3 +51,14 @@ def cancelled(total: Size) -> Size:
         return min([size, *forms], key=_length)
 
     return functools.reduce(rewritten, _clamps(total), total)
+
+
+def stretchable(x: Value, others: Sequence[Shape]) -> Value:
+    """`x`, ready to broadcast against these shapes. `y[:1]` has the length `min(1, n)`, which must
+    be 1 if it meets a longer one."""
+    shape = [*x.shape]
+    for k in range(-x.rank, 0):
+        met = (other[k] for other in others if len(other) >= -k)
+        if sizes.known_le(shape[k], 1) and not all(sizes.known_le(n, 1) for n in met):
+            shape[k] = shape[k] if isinstance(shape[k], int) else 1
+    return ops.shape_cast(x, shape)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -83,8 +84,9 @@ def _concatenated(graph: Graph, origins: dict[Value, Value]) -> Iterator[Size]:
     `origins` has the input that each such value comes from."""
     for node in graph.nodes:
         if isinstance(node.op, Concat):
-            along = ((x.shape[node.op.axis], origins[x]) for x in node.operands if x in origins)
-            yield from (size for size, origin in along if size in origin.shape)
+            along = [(x.shape[node.op.axis], origins[x]) for x in node.operands if x in origins]
+            uses = Counter(origin for _, origin in along)  # Several parts of one are no cache.
+            yield from (size for size, x in along if size in x.shape and uses[x] == 1)
         elif isinstance(node.op, Movement | Convert | Map) and node.operands[0] in origins:
             origins[node.results[0]] = origins[node.operands[0]]
         for region in node.op.regions():

@@ -204,6 +204,8 @@ def _least(x: Value, depth: int = _DEEPEST_BOUND) -> float:
             return next(below)
         case p.Slice() | p.Transpose():
             return next(below)
+        case Map("add" | "mul" | "div" | "sqrt") if x.dtype.is_float:
+            return 0 if all(bound >= 0 for bound in below) else -math.inf
         case Convert() if not (x.dtype.is_float or _keeps_sign(x.operands[0].dtype, x.dtype)):
             return -math.inf
         case p.Scan("add") | p.Reduce("add") | Convert() | Map("floor" | "ceil" | "round"):

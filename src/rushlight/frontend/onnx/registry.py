@@ -19,6 +19,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 
 from rushlight import ops
+from rushlight.frontend.onnx.extents import stretchable
 from rushlight.frontend.onnx.state import State
 from rushlight.frontend.onnx.tensors import InvalidError, RefusalError
 from rushlight.ir import DType, Size, SourceLocation, TensorType, Value, make_node
@@ -91,7 +92,17 @@ class Context:
     def extent(self, size: Size) -> Size:
         if isinstance(size, int) and size < 0:
             raise InvalidError(f"{size} is no extent")
-        return size if known_le(0, size) else self.define(ops.as_value(size, DType.i64))
+        return size if self.guard(size) else self.define(ops.as_value(size, DType.i64))
+
+    def guard(self, size: Size) -> bool:
+        """Requires a size not to be negative, and says whether that is settled before a call
+        starts. It is not for one that depends on data, or in a branch or a loop."""
+        if known_le(0, size):
+            return True
+        if self.state.effects is not self.state.top_effects or not self.state.is_backed(size):
+            return False
+        self.state.guards.setdefault(size, self.source)
+        return True
 
     def define(self, scalar: Value, least: float = 0, most: float = math.inf) -> Size:
         """An unbacked size, whose value is an i64 of rank 0."""
@@ -145,6 +156,8 @@ class Rule(NamedTuple):
     """The last opset that it serves."""
     takes_narrow: bool
     """Whether it takes the types of less than a byte. See `State.narrow`."""
+    broadcasts: bool
+    """Whether its inputs broadcast against each other."""
     parameters: Mapping[str, inspect.Parameter]
 
     def __call__(
@@ -156,6 +169,9 @@ class Rule(NamedTuple):
         )
         while given and given[-1] is None and len(given) > self._required:
             given.pop()
+        if self.broadcasts:
+            shapes = [x.shape for x in given if isinstance(x, Value)]
+            given = [stretchable(x, shapes) if isinstance(x, Value) else x for x in given]
         for name, value in attributes.items():
             parameter = self.parameters.get(re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower())
             if parameter is None or name == "node":
@@ -176,12 +192,18 @@ _TABLE: dict[tuple[str, str], list[Rule]] = {}
 
 
 def rule(
-    *names: str, domain: str = "", until: float = math.inf, takes_narrow: bool = False
+    *names: str,
+    domain: str = "",
+    until: float = math.inf,
+    takes_narrow: bool = False,
+    broadcasts: bool = False,
 ) -> Callable[[F], F]:
     """Registers a function for some ops. It returns a value, or a list with one for each output."""
 
     def register(function: F) -> F:
-        made = Rule(function, until, takes_narrow, inspect.signature(function).parameters)
+        made = Rule(
+            function, until, takes_narrow, broadcasts, inspect.signature(function).parameters
+        )
         for name in names:
             _TABLE.setdefault((domain, name), []).append(made)
         return function

@@ -13,7 +13,19 @@ import numpy as np
 from rushlight import ops
 from rushlight.frontend.onnx.known import MOST_KNOWN, MOST_SYMBOLIC, Knowledge
 from rushlight.frontend.onnx.tensors import RefusalError
-from rushlight.ir import Array, DType, Expr, Node, Size, Symbol, TensorType, Value, make_node, sizes
+from rushlight.ir import (
+    Array,
+    DType,
+    Expr,
+    Node,
+    Size,
+    SourceLocation,
+    Symbol,
+    TensorType,
+    Value,
+    make_node,
+    sizes,
+)
 from rushlight.ir.effects import AsSize, Check
 from rushlight.ir.graph import reachable
 from rushlight.ir.primitives import ints
@@ -52,6 +64,8 @@ class State:
         a region has made is not seen outside it."""
         self.pure: set[Value] = set()
         """The values that depend on nothing but constants and sizes, and are known exactly."""
+        self.guards: dict[Size, SourceLocation] = {}
+        """Sizes that a call must not make negative, besides the Graph's own preconditions."""
         self._weight_names: set[str] = set()
 
     @contextlib.contextmanager
@@ -124,6 +138,10 @@ class State:
     def _pure(self, x: Value) -> Value:
         self.pure.add(x)
         return x
+
+    def is_backed(self, size: Size) -> bool:
+        """Whether the inputs' shapes give a size."""
+        return all(any(symbol in x.shape for x in self._inputs) for symbol in sizes.symbols(size))
 
     def _undefined(self, items: Sequence[Size]) -> list[Symbol]:
         used = sorted({symbol for n in items for symbol in sizes.symbols(n)}, key=str)

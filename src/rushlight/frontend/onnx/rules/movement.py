@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 
 from rushlight import ops
-from rushlight.frontend.onnx.extents import cancelled, difference
+from rushlight.frontend.onnx.extents import cancelled, difference, stretchable
 from rushlight.frontend.onnx.known import at_most
 from rushlight.frontend.onnx.registry import Context, Datum, axis_in, one_of, rule
 from rushlight.frontend.onnx.tensors import InvalidError
@@ -23,14 +23,15 @@ def identity(x: Datum) -> list[Datum]:
 @rule("Reshape")
 def reshape(x: Value, shape: Value, *, allowzero: int = 0, node: Context) -> Value:
     """A size that varies is taken for itself, and never for the 0 that copies a dimension, unless
-    it comes from data and may be negative too."""
+    it may be negative too, and comes from data or from a choice."""
     wanted = node.sizes(shape)
     if wanted.count(-1) > 1 or any(isinstance(n, int) and n < -1 for n in wanted):
         raise InvalidError(f"{wanted} is no shape")
+    doubtful = [k for k, n in enumerate(wanted) if n != -1 and not _is_extent(n, node)]
     for k, n in enumerate(wanted[: 0 if allowzero else x.rank]):
-        if n == 0 or not (n == -1 or sizes.known_le(0, n)):
+        if n == 0 or k in doubtful:
             wanted[k] = n + sizes.minimum(at_most(n, 0), at_most(0, n)) * x.shape[k]
-    if doubtful := [k for k, n in enumerate(wanted) if n != -1 and not sizes.known_le(0, n)]:
+    if doubtful:
         wanted = _inferred_when_run(x, wanted, doubtful, node)
     if -1 in wanted:
         others = sizes.product(n for n in wanted if n != -1)
@@ -39,6 +40,12 @@ def reshape(x: Value, shape: Value, *, allowzero: int = 0, node: Context) -> Val
             x.type.count // sizes.maximum(others, 1) if whole is None else whole
         )
     return ops.reshape(x, wanted)
+
+
+def _is_extent(size: Size, node: Context) -> bool:
+    """A length such as a convolution's is negative only for an input that is too short."""
+    is_chosen = any(x.high - x.low == 1 for x in sizes.operations(size))
+    return sizes.known_le(0, size) or (not is_chosen and sizes.hint(size) > 0 and node.guard(size))
 
 
 def _inferred_when_run(
@@ -132,9 +139,11 @@ def concat(*pieces: Value, axis: int) -> Value:
 def expand(x: Value, shape: Value, *, node: Context) -> Value:
     wanted = node.shape(shape)
     wanted[:0] = [1] * (x.rank - len(wanted))
+    x = stretchable(x, [(*wanted,)])
     for k, have in enumerate(x.shape, len(wanted) - x.rank):
         if have != 1 and wanted[k] != have:
-            if wanted[k] != 1 and (isinstance(wanted[k], int) or not isinstance(have, int)):
+            may_stretch = wanted[k] != 0 and sizes.known_le(wanted[k], 1)
+            if not may_stretch and (isinstance(wanted[k], int) or not isinstance(have, int)):
                 continue
             fits = ops.or_(ops.eq(wanted[k], 1), ops.eq(wanted[k], have))
             node.check(fits, ValueError, f"cannot expand a dimension of {have}")

@@ -38,9 +38,9 @@ def softplus(x: Value) -> Value:
 
 _PRIMITIVES = "Abs Add Ceil Cos Exp Expm1 Floor Log1p Mul Neg Round Sin Sqrt Sub Tan Tanh"
 for _name in _PRIMITIVES.split():
-    rule(_name)(_primitive(_name.lower()))
+    rule(_name, broadcasts=True)(_primitive(_name.lower()))
 for _name in ("And", "Or", "Xor", "Not"):
-    rule(_name, f"Bitwise{_name}")(_primitive(_name.lower()))
+    rule(_name, f"Bitwise{_name}", broadcasts=True)(_primitive(_name.lower()))
 for _name in ("Acos", "Acosh", "Asin", "Asinh", "Atanh", "Cosh", "Sinh"):
     rule(_name)(widened(getattr(elementary, _name.lower())))
 for _name, _function in {
@@ -60,7 +60,7 @@ for _name, _function in {
     "Max": lambda *xs: functools.reduce(ops.maximum, xs),
     "Min": lambda *xs: functools.reduce(ops.minimum, xs),
 }.items():
-    rule(_name)(_function)  # type: ignore[type-var]
+    rule(_name, broadcasts=True)(_function)  # type: ignore[type-var]
 
 
 def _is_spectrum(x: Value) -> bool:
@@ -87,12 +87,12 @@ def erf(x: Value) -> Value:
     )
 
 
-@rule("Sum")
+@rule("Sum", broadcasts=True)
 def total(*terms: Value) -> Value:
     return ops.convert(functools.reduce(ops.add, map(ops.widen, terms)), terms[0].dtype)
 
 
-@rule("Mean")
+@rule("Mean", broadcasts=True)
 def mean(*terms: Value) -> Value:
     return ops.convert(ops.div(total(*map(ops.widen, terms)), len(terms)), terms[0].dtype)
 
@@ -102,7 +102,7 @@ def _check_divisor(divisor: Value, node: Context) -> None:
         node.check(ops.ne(divisor, 0), ZeroDivisionError, "integer division by zero")
 
 
-@rule("Div")
+@rule("Div", broadcasts=True)
 def div(a: Value, b: Value, *, node: Context) -> Value:
     _check_divisor(b, node)
     if b.op == Map("sqrt") and b.shape[-1:] == (1,) != a.shape[-1:] and b.dtype is b.dtype.compute:
@@ -110,7 +110,7 @@ def div(a: Value, b: Value, *, node: Context) -> Value:
     return ops.div(a, b)
 
 
-@rule("Mod")
+@rule("Mod", broadcasts=True)
 def mod(a: Value, b: Value, *, fmod: int = 0, node: Context) -> Value:
     _check_divisor(b, node)
     rest = ops.rem(a, b)
@@ -120,7 +120,7 @@ def mod(a: Value, b: Value, *, fmod: int = 0, node: Context) -> Value:
     return elementary.copysign(result, b) if a.dtype.is_float else result
 
 
-@rule("Pow")
+@rule("Pow", broadcasts=True)
 def power(x: Value, y: Value) -> Value:
     if not (x.dtype.is_float or y.dtype.is_float):
         if (known := ops.uniform(y)) is not None and 0 <= known < 64:
@@ -136,7 +136,7 @@ def power(x: Value, y: Value) -> Value:
     return ops.broadcast(ops.convert(result, x.dtype), ops.common_shape([x, y]))
 
 
-@rule("BitShift")
+@rule("BitShift", broadcasts=True)
 def bit_shift(x: Value, y: Value, *, direction: str) -> Value:
     if direction not in ("LEFT", "RIGHT"):
         raise InvalidError(f"the direction is {direction!r}")
@@ -171,7 +171,7 @@ def leaky_relu(x: Value, *, alpha: float = 0.01) -> Value:
     return ops.select(ops.lt(x, 0), widened(lambda y: ops.mul(y, alpha))(x), x)
 
 
-@rule("PRelu")
+@rule("PRelu", broadcasts=True)
 def prelu(x: Value, slope: Value) -> Value:
     return ops.select(ops.lt(x, 0), ops.mul(x, ops.broadcast(slope, x.shape)), x)
 
