@@ -331,3 +331,16 @@ def test_sequences_and_optionals():
 def test_an_output_may_not_be_a_sequence_of_unknown_length():
     with pytest.raises(rushlight.UnsupportedError, match="length is not a constant"):
         rushlight.export(model("(float[n] x) => (seq(float) y) { y = SplitToSequence(x) }"))
+
+
+@pytest.mark.slow
+def test_a_split_into_as_many_equal_pieces_as_a_size_says():
+    """TorchScript's exporter writes `repeat_interleave` so."""
+    text = """(float[n] x, int64[n] counts) => (y) { s = Shape(x) n = Size(x)
+        ones = ConstantOfShape<value = int64[1] {1}>(s) none = SequenceEmpty()
+        xs = SplitToSequence(x, ones) ks = SplitToSequence(counts, ones)
+        all = Loop(n, , none) <body = g(int64 i, bool go, seq(float[?]) made) => (bool on, more) {
+            item = SequenceAt(xs, i) k = SequenceAt(ks, i) wide = Expand(item, k)
+            more = SequenceInsert(made, wide) on = Identity(go) }>
+        y = ConcatFromSequence<axis=0>(all) }"""
+    check(model_of(text), {"n": 1}, {"n": 7})

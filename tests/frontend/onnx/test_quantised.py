@@ -351,3 +351,22 @@ def test_bad_layers_are_named(node, error, message):
     text = f"(float[n, 32] x) => (float[] y) {{ y = {node} }}"
     with pytest.raises(error, match=message):
         rushlight.export(model_of(text, s=scales(2, 1), w=levels("u1", 2, 1, 16)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [(2,), (2, 20)], ids=["by tensor", "by channel"])
+def test_a_quantised_lstm_is_the_float_one_of_its_weights(shape):
+    generator, stored, restored = np.random.default_rng(0), {}, {}
+    for name, depth in (("w", 3), ("r", 5)):
+        levels = generator.integers(0, 256, (2, depth, 20), np.uint8)
+        scale = generator.uniform(0.002, 0.004, shape).astype(np.float32)
+        zero = np.full(shape, 120, np.uint8)
+        stored |= {name: levels, f"{name}s": scale, f"{name}z": zero}
+        restored[name] = ((levels - np.float32(120)) * scale.reshape(2, 1, -1)).swapaxes(1, 2)
+    text = '(float[n, b, 3] x) => (y, h, c) { y, h, c = %s<hidden_size=5, direction="bidirectional">'
+    operands = "(x, w, r, , , , , , ws, wz, rs, rz) }"
+    model = model_of(text % "com.microsoft.DynamicQuantizeLSTM" + operands, **stored)
+    plain = model_of(text % "LSTM" + "(x, w, r) }", **restored)
+    calls = {"n": 1, "b": 1}, {"n": 6, "b": 3}
+    check(model, *calls, oracle=lambda _, inputs: by_onnx_runtime(plain, inputs))
+    check(model, *calls, atol=0.02)  # ONNX Runtime rounds the input and the states to 8 bits.

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 from rushlight import ops
-from rushlight.frontend.onnx.registry import Context, rule
+from rushlight.frontend.onnx.registry import MICROSOFT, Context, rule
 from rushlight.frontend.onnx.rules.indexing import checked_lengths
 from rushlight.frontend.onnx.rules.pointwise import softplus
+from rushlight.frontend.onnx.rules.quantisation import centred
 from rushlight.frontend.onnx.tensors import InvalidError
 from rushlight.ir import Size, Value, sizes
 from rushlight.ops import add, mul, recurrent, sub
@@ -172,6 +173,46 @@ def _layer(
     ways = zip(*(one_way(*way) for way in enumerate(_BACKWARDS[direction])), strict=True)
     results = (ops.concat([ops.unsqueeze(y, -3) for y in each], -3) for each in ways)
     return [ops.convert(ops.move_axes(y, [-2], 0) if layout else y, dtype) for y in results]
+
+
+def _dequantised(weight: Value, scale: Value, zero: Value) -> Value:
+    """`[directions, inputs, gates]` levels, as LSTM's `[directions, gates, inputs]`."""
+    scale, zero = (ops.unsqueeze(x, *range(x.rank, 3)) for x in (scale, zero))
+    return mul(centred(ops.swap_axes(weight, 1, 2), zero, scale.dtype), scale)
+
+
+@rule("DynamicQuantizeLSTM", domain=MICROSOFT)
+def quantised_lstm(
+    x: Value,
+    of_input: Value,
+    of_hidden: Value,
+    *rest: Any,
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    activations: Sequence[str] = (),
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int | None = None,
+    input_forget: int = 0,
+    node: Context,
+) -> list[Value]:
+    """Only the weights are quantised here. ONNX Runtime rounds the input and each state too."""
+    *optional, input_scale, input_zero, hidden_scale, hidden_zero = rest
+    return _layer(
+        _lstm_step,
+        x,
+        _dequantised(of_input, input_scale, input_zero),
+        _dequantised(of_hidden, hidden_scale, hidden_zero),
+        *optional,
+        activation_alpha=activation_alpha,
+        activation_beta=activation_beta,
+        activations=activations,
+        clip=clip,
+        direction=direction,
+        hidden_size=hidden_size,
+        input_forget=input_forget,
+        node=node,
+    )
 
 
 rule("LSTM")(functools.partial(_layer, _lstm_step))

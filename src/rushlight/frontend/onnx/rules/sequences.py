@@ -118,6 +118,11 @@ def split(
 ) -> TensorSequence:
     """A number of pieces that varies needs them to be equal."""
     whole = x.shape[axis := axis_in(axis, x.rank)]
+    if split is not None and split.rank == 1 and not isinstance(count := split.shape[0], int):
+        if (same := ops.uniform(split)) is None:
+            raise RefusalError("a number of pieces that varies, and lengths that may differ")
+        split, whole = node.tensor_of([int(same)], ()), count * int(same)
+        x = ops.shape_cast(x, ops.replaced(x.shape, axis, whole))
     if split is not None and split.rank:
         return TensorSequence((*movement.split(x, split, axis=axis, node=node),))
     (each,) = node.ints(split) if split else [1]
