@@ -363,7 +363,9 @@ def test_a_quantised_lstm_is_the_float_one_of_its_weights(shape):
         zero = np.full(shape, 120, np.uint8)
         stored |= {name: levels, f"{name}s": scale, f"{name}z": zero}
         restored[name] = ((levels - np.float32(120)) * scale.reshape(2, 1, -1)).swapaxes(1, 2)
-    text = '(float[n, b, 3] x) => (y, h, c) { y, h, c = %s<hidden_size=5, direction="bidirectional">'
+    text = (
+        '(float[n, b, 3] x) => (y, h, c) { y, h, c = %s<hidden_size=5, direction="bidirectional">'
+    )
     operands = "(x, w, r, , , , , , ws, wz, rs, rz) }"
     model = model_of(text % "com.microsoft.DynamicQuantizeLSTM" + operands, **stored)
     plain = model_of(text % "LSTM" + "(x, w, r) }", **restored)
