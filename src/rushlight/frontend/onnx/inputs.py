@@ -80,13 +80,20 @@ def _range(name: str, given: Any) -> tuple[int, float]:
 
 
 def _concatenated(graph: Graph, origins: dict[Value, Value]) -> Iterator[Size]:
-    """The sizes along which inputs are concatenated, perhaps once moved, converted or scaled.
-    `origins` has the input that each such value comes from."""
+    """The sizes along which inputs are concatenated. The first piece may have been moved,
+    converted or scaled, and `origins` has the input that each such value comes from."""
     for node in graph.nodes:
         if isinstance(node.op, Concat):
-            along = [(x.shape[node.op.axis], origins[x]) for x in node.operands if x in origins]
-            uses = Counter(origin for _, origin in along)  # Several parts of one are no cache.
-            yield from (size for size, x in along if size in x.shape and uses[x] == 1)
+            uses = Counter(map(origins.get, node.operands))  # Several parts of one are no cache.
+            for k, x in enumerate(node.operands):
+                size, origin = x.shape[node.op.axis], origins.get(x)
+                if (
+                    origin
+                    and uses[origin] == 1
+                    and size in origin.shape
+                    and (k == 0 or x is origin)
+                ):
+                    yield size
         elif isinstance(node.op, Movement | Convert | Map) and node.operands[0] in origins:
             origins[node.results[0]] = origins[node.operands[0]]
         for region in node.op.regions():
