@@ -24,7 +24,6 @@ _EXIT_CODES: list[tuple[Any, int]] = [
     (InternalError, _BUG),
     (UnsupportedError, _UNSUPPORTED),
     (RushlightError | IndexError | RuntimeError | ArithmeticError | MemoryError, _FAILED),
-    (ValueError, _FAILED),  # The checks in an ONNX model's code raise it.
     (Exception, _BUG),
 ]
 _JSON = click.option(

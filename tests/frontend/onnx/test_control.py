@@ -68,7 +68,7 @@ SQUEEZING = """(float[n, m] x, bool given) => (float[a] y) {{
 def test_branches_of_different_ranks_need_a_condition_on_sizes_which_is_then_checked():
     squeezing = model(SQUEEZING.format("is_one"), flat=np.array([-1]))
     run = check(squeezing, {"n": 2, "m": 3}, {"n": 1, "m": 5}).compile()
-    with pytest.raises(ValueError, match="take the other branch"):
+    with pytest.raises(RuntimeError, match="take the other branch"):
         run(np.ones((2, 1), "f"), YES)
     with pytest.raises(rushlight.UnsupportedError, match=r"If .* differ in rank"):
         rushlight.export(model(SQUEEZING.format("given"), flat=np.array([-1])))
@@ -82,7 +82,7 @@ def test_a_branch_whose_sizes_cannot_fit_is_an_error_only_if_it_is_taken():
             else_branch = e () => (ey) { ey = Neg(x) }>
     }""")
     run = check(branching, {"c": NO}, oracle=by_reference).compile()
-    with pytest.raises(ValueError, match="do not fit"):
+    with pytest.raises(RuntimeError, match="do not fit"):
         run(np.ones(3, "f"), YES)
 
 
@@ -251,7 +251,7 @@ def test_rows_of_different_shapes_are_an_error():
         }>
     }""")
     run = check(ragged, {"x": np.eye(4, dtype=int), "n": 4}, {"x": np.ones((2, 4), int), "n": 2})
-    with pytest.raises(ValueError, match="different shapes"):
+    with pytest.raises(RuntimeError, match="different shapes"):
         run.compile()(np.tri(4, dtype=int))
 
 

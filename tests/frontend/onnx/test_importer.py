@@ -128,7 +128,7 @@ def test_an_input_that_decides_axes_needs_an_example_and_must_keep_to_it():
         rushlight.export(model)
     run = rushlight.export(model, kwargs={"axes": np.array([1])}).compile()
     assert_same(run(floats(4, 3), np.array([1]))["y0"], floats(4, 3).sum(1))
-    with pytest.raises(ValueError, match=r"exported for axes = \[1\]"):
+    with pytest.raises(RuntimeError, match=r"exported for axes = \[1\]"):
         run(floats(4, 3), np.array([0]))
 
 
@@ -170,6 +170,11 @@ def test_a_models_own_functions_take_their_attributes():
         leak <slope: float = 0.25> (a) => (b) { b = LeakyRelu<alpha: float = @slope>(a) }
     """)
     check(model, {"n": 2}, {"n": 9})
+
+
+def test_a_half_power_of_minus_infinity():
+    model = outputs_of("float[n] x", "Pow(x, half)", half=np.float32(0.5))
+    check(model, {"n": 3, "x": np.array([-np.inf, -1, 4], np.float32)})
 
 
 def test_bad_indices_and_divisors_raise():
@@ -252,3 +257,11 @@ def test_an_op_that_the_newest_opset_has_is_served_in_every_older_one():
         for x in older
         if is_served(x.name, newest) and not is_served(x.name, max(x.since_version, 7))
     ]
+
+
+def test_attention_in_float16_with_rows_masked_is_recognised(loop_programs):
+    text = """(float16[2, n, 8] q, float16[2, 8, n] k, float16[2, n, 8] v, bool[n, 1] rows) => (y) {
+        s = MatMul(q, k) p = Softmax(s) w = Where(rows, zero, p) y = MatMul(w, v) }"""
+    model = model_of(text, zero=np.float16(0))
+    check(model, {"n": 20}, {"n": 9}, oracle=by_reference, rtol=4e-3, atol=4e-3)
+    assert any(isinstance(x.nests[0], AttentionNest) for x in loop_programs[-1].steps)

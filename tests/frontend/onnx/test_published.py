@@ -30,6 +30,14 @@ def test_a_float_model(name):
         assert distance(*run(**feed).values(), *by_onnx_runtime(model, feed)) < 1e-4
 
 
+def test_the_quantised_minilm():
+    """One level that rounds the other way moves a later layer's scale, and so all its levels."""
+    model = onnx.load(path := FILES["minilm-quantised"][0]())
+    run = rushlight.export(path).compile()
+    for feed in feeds("minilm-quantised", model):
+        assert distance(*run(**feed).values(), *by_onnx_runtime(model, feed)) < 0.15
+
+
 def test_kokoro_on_both_sides_of_its_phases():
     """Its vocoder reads the phase of bins that hold only rounding errors, which no two runtimes
     share. So it is compared up to that spectrum, and then from ONNX Runtime's spectrum on."""

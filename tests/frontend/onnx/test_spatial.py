@@ -170,7 +170,7 @@ def test_scales_and_sizes_that_come_from_data():
     inputs = random_inputs(model, IMAGES[1]) | second
     inputs["x"][1] = np.nan
     assert all(np.isfinite(y[0]).all() for y in run(**inputs).values())
-    with pytest.raises(ValueError, match="a scale is not a positive number"):
+    with pytest.raises(RuntimeError, match="a scale is not a positive number"):
         run(**random_inputs(model, IMAGES[0]) | first | {"given": np.float32([1, -1])})
 
 
@@ -244,7 +244,7 @@ def test_fourier_transforms():
     weights = {"step": 5, "window": normal(20), "length": 20, "long": 128, "first": 0}
     model = each("float[n, t, 1] x, float[n, t, 2] z", calls, **weights)
     program = check(model, {"n": 1, "t": 64}, {"n": 3, "t": 101}, oracle=by_reference, atol=2e-5)
-    with pytest.raises((ValueError, rushlight.InputError)):
+    with pytest.raises((RuntimeError, rushlight.InputError)):
         program.compile()(**random_inputs(model, {"n": 1, "t": 19}))
 
 
@@ -314,7 +314,7 @@ def test_regions_of_interest():
     inputs = random_inputs(model, first) | {"rois": first["rois"]}
     with pytest.raises(IndexError, match="batch index is out of range"):
         run(**inputs | {"images": np.int64([0, 1, 0])})
-    with pytest.raises(ValueError, match="too large"):
+    with pytest.raises(RuntimeError, match="too large"):
         run(**inputs | {"images": first["images"], "rois": np.float32([[0, 0, 1e30, 1]] * 3)})
 
 

@@ -123,7 +123,7 @@ def test_a_cache_is_checked_and_its_unused_part_is_not_read():
     given = normal(2, 1, 64), normal(2, 1, 32), np.ones((2, 1, 32), "f"), past, past
     np.testing.assert_allclose(run(*given, np.array([2, 5], "i"), np.array(6, "i"))["y"], 1, 1e-6)
     for lasts, total in ([2, 6], 6), ([2, 9], 10), ([-1, 5], 6):
-        with pytest.raises(ValueError, match="seqlens_k does not suit"):
+        with pytest.raises(RuntimeError, match="seqlens_k does not suit"):
             run(*given, np.array(lasts, "i"), np.array(total, "i"))
 
 

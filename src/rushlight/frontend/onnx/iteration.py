@@ -301,7 +301,7 @@ class Loop:
         scans, ends = [], []
         for piece, scan, end in zip(pieces, kept, kept[len(pieces) :], strict=False):
             pairs = (x for x in zip(piece.shape[1:], scan.shape[1:], strict=True) if x[0] != x[1])
-            effects += (make_node(Check(ValueError, message), ops.eq(*x)) for x in pairs)
+            effects += (make_node(Check(RuntimeError, message), ops.eq(*x)) for x in pairs)
             # A shape cast would fail before that check, and say less.
             fitted = _fitted(piece, (piece.shape[0], *scan.shape[1:]))
             scans.append(ops.scatter(scan, [0], [ops.add(ops.iota(piece.shape[:1]), end)], fitted))

@@ -204,4 +204,4 @@ class State:
             self.knowledge.tell(x, example := self._examples[name])
             message = f"the program was exported for {name} = {example.tolist()}"
             same = ops.eq(ops.shape_cast(x, example.shape), ops.constant(example))
-            self.top_effects.append(make_node(Check(ValueError, message), same))
+            self.top_effects.append(make_node(Check(RuntimeError, message), same))

@@ -67,7 +67,7 @@ def branch(
         return graphs[known[0]].run([])
 
     def assumed(side: int, problem: str) -> list[Datum]:
-        node.check(flag if side else ops.not_(flag), ValueError, problem)
+        node.check(flag if side else ops.not_(flag), RuntimeError, problem)
         return graphs[side].run([])
 
     sides = []

@@ -4,7 +4,8 @@ from rushlight import ops
 from rushlight.frontend.onnx.registry import rule
 from rushlight.ir import DType, Value, sizes
 from rushlight.ir.composites import Softmax
-from rushlight.ir.pointwise import Map, Select
+from rushlight.ir.pointwise import Convert, Map, Select
+from rushlight.ir.primitives import Broadcast
 
 
 def product(a: Value, b: Value) -> Value:
@@ -26,29 +27,37 @@ def product(a: Value, b: Value) -> Value:
     return ops.matmul(ops.broadcast(a, (*batch, *a.shape[-2:])), b)
 
 
-def _guarded_softmax(x: Value) -> Value | None:
-    """`p`, if `x` is `Where(IsNaN(p), 0, p)` of a softmax, as PyTorch exports its attention."""
-    if not isinstance(x.op, Select):
+def _softmax_behind(x: Value) -> Value | None:
+    """The softmax along the last axis that `x` is, before any rounding to a half type."""
+    wide = x.operands[0] if isinstance(x.op, Convert) else x
+    return wide if wide.op == Softmax(x.rank - 1) and wide.dtype is x.dtype.compute else None
+
+
+def _attention(a: Value, b: Value) -> Value | None:
+    """`a @ b` in the form that is recognised as attention, if `a` is a softmax. Exporters may have
+    zeroed some of its rows, by a mask or where they are NaN; that then follows the product."""
+    is_zeroed = isinstance(a.op, Select) and ops.uniform(a.operands[1]) == 0
+    rounded = a.operands[2] if is_zeroed else a
+    if (weights := _softmax_behind(rounded)) is None:
         return None
-    is_nan, zero, weights = x.operands
-    is_guard = is_nan.op == Map("ne") and is_nan.operands == (weights, weights)
-    return (
-        weights
-        if is_guard and ops.uniform(zero) == 0 and weights.op == Softmax(x.rank - 1)
-        else None
-    )
+    result = product(weights, b := ops.widen(b))
+    if not is_zeroed:
+        return result
+    where = a.operands[0]
+    if where.op == Map("ne") and where.operands == (rounded, rounded):
+        rows = ops.ne(result, result)  # A softmax's row is all NaN, or has none.
+    elif isinstance(where.op, Broadcast) and where.operands[0].shape[-1:] == (1,):
+        rows = where.operands[0]
+    else:
+        return None
+    # Zero weights give NaN where a column of `b` is not finite.
+    return ops.select(rows, ops.reduce(ops.mul(b, 0), "add", [-2], keep=True), result)
 
 
 @rule("MatMul")
 def matmul(a: Value, b: Value) -> Value:
-    weights = _guarded_softmax(a) if min(a.rank, b.rank) > 2 else None
-    if weights and sizes.hint(a.shape[-2]) > 1:
-        # A softmax's row is all NaN or has none, so the guard may follow the product, which is then
-        # recognised as attention. Zero weights give NaN where a column of `b` is not finite.
-        result = product(weights, b)
-        of_zeros = ops.reduce(ops.mul(b, 0), "add", [-2], keep=True)
-        return ops.select(ops.ne(result, result), of_zeros, result)
-    return ops.convert(product(a, b), a.dtype)
+    is_attention = min(a.rank, b.rank) > 2 and a.dtype is b.dtype and sizes.hint(a.shape[-2]) > 1
+    return ops.convert((_attention(a, b) if is_attention else None) or product(a, b), a.dtype)
 
 
 def _scaled(x: Value, factor: float) -> Value:

@@ -53,7 +53,7 @@ def _padding_bias(mask: Value, query: Value, keys: Size, fill: float, node: Cont
         batch, (length,), key = query.shape[0], mask.shape, ops.iota([keys])
         has_starts = ops.eq(length, 2 * batch)
         fits = ops.or_(ops.or_(ops.eq(length, batch), has_starts), ops.eq(length, 3 * batch + 2))
-        node.check(fits, ValueError, "the mask's length does not suit the batch")
+        node.check(fits, RuntimeError, "the mask's length does not suit the batch")
         is_seen = ops.lt(key, per_batch(take(mask, 0, ops.iota([batch])), batch))
         if length != batch:
             starts = per_batch(take(mask, 0, ops.add(ops.iota([batch]), batch)), batch)
@@ -266,7 +266,7 @@ def group_query_attention(
     latest = (length if counts else total) - queries
     fits = ops.and_(ops.and_(ops.ge(starts, 0), ops.le(starts, latest)), ops.gt(ends, 0))
     fits = ops.and_(fits, ops.le(starts, past_key.shape[2] if past_key else 0))
-    node.check(fits, ValueError, "seqlens_k does not suit total_sequence_length and the past")
+    node.check(fits, RuntimeError, "seqlens_k does not suit total_sequence_length and the past")
     if query_gain and key_gain:
         query, key = (
             simplified_layer_norm(x, gain, epsilon=epsilon or qk_norm_epsilon)[0]

@@ -198,5 +198,5 @@ def checked_lengths(lengths: Value, batch: Size, most: Size, node: Context) -> V
     """The lengths of a batch's sequences as i64, with a check that each lies in `0..most`."""
     lengths = ops.convert(ops.shape_cast(lengths, [batch]), DType.i64)
     fit = ops.and_(ops.ge(lengths, 0), ops.le(lengths, most))
-    node.check(fit, ValueError, "the length of a sequence is out of range")
+    node.check(fit, RuntimeError, "the length of a sequence is out of range")
     return lengths

@@ -96,7 +96,7 @@ class _Progress:
                 return self._forced(error)
         starts = ops.and_(self.goes_on, ops.gt(self.limit, self.done))
         problem = "a loop that changes the shape of what it carries must run at least once"
-        self.node.check(starts, ValueError, problem)
+        self.node.check(starts, RuntimeError, problem)
         self._peel()
         return self._rest(may_peel=False)
 

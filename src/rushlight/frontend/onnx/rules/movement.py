@@ -76,7 +76,7 @@ def squeeze(x: Value, axes: Value | None = None, *, node: Context) -> Value:
     if not chosen:
         chosen = [k for k, n in enumerate(x.shape) if sizes.hint(n) == 1]
         for n in without(x.shape, chosen):
-            node.check(ops.ne(n, 1), ValueError, f"the program was exported for {n} other than 1")
+            node.check(ops.ne(n, 1), RuntimeError, f"the program was exported for {n} other than 1")
     return ops.reshape(
         ops.shape_cast(x, [1 if k in chosen else n for k, n in enumerate(x.shape)]),
         without(x.shape, chosen),
@@ -146,7 +146,7 @@ def expand(x: Value, shape: Value, *, node: Context) -> Value:
             if not may_stretch and (isinstance(wanted[k], int) or not isinstance(have, int)):
                 continue
             fits = ops.or_(ops.eq(wanted[k], 1), ops.eq(wanted[k], have))
-            node.check(fits, ValueError, f"cannot expand a dimension of {have}")
+            node.check(fits, RuntimeError, f"cannot expand a dimension of {have}")
             wanted[k] = have
     return ops.broadcast(x, wanted)
 

@@ -51,6 +51,6 @@ def pad(
         if (first, last) != (0, 0):
             if not sizes.known_le(1, x.shape[k]):
                 has_source = ops.or_(ops.gt(x.shape[k], 0), ops.eq(first + last, 0))
-                node.check(has_source, ValueError, f"an empty axis cannot be padded by {mode!r}")
+                node.check(has_source, RuntimeError, f"an empty axis cannot be padded by {mode!r}")
             x = pad_from_edges(x, k, first, last, _FOLDS[mode])
     return ops.shape_cast(x, shape)

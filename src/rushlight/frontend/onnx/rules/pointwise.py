@@ -56,7 +56,7 @@ for _name, _function in {
     "Sigmoid": widened(activations.sigmoid),
     "Softplus": widened(softplus),
     "Mish": widened(lambda x: ops.mul(x, ops.tanh(softplus(x)))),
-    "IsNaN": lambda x: ops.ne(ops.widen(x), ops.widen(x)),
+    "IsNaN": lambda x: ops.ne(*[ops.widen(x) if x.dtype.is_float8 else x] * 2),
     "Max": lambda *xs: functools.reduce(ops.maximum, xs),
     "Min": lambda *xs: functools.reduce(ops.minimum, xs),
 }.items():
@@ -133,6 +133,8 @@ def power(x: Value, y: Value) -> Value:
             ops.uniform(y),
         )
         result = elementary.float_power(wide, y if known is None else known)
+        if known in (0.5, -0.5):  # A square root would give NaN, where C's `pow` does not.
+            result = ops.select(ops.eq(wide, -math.inf), math.inf**known, result)
     return ops.broadcast(ops.convert(result, x.dtype), ops.common_shape([x, y]))
 
 

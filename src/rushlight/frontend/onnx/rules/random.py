@@ -113,7 +113,7 @@ def dropout(
     share = ops.as_value(0.5 if ratio is None else ops.reshape(ratio, ()), dtype)
     share = ops.select(ops.reshape(training_mode, ()), share, 0)
     fits = ops.and_(ops.ge(share, 0), ops.lt(share, 1))
-    node.check(fits, ValueError, "the ratio of a dropout is not in [0, 1)")
+    node.check(fits, RuntimeError, "the ratio of a dropout is not in [0, 1)")
     kept = ops.ge(node.draws(x.shape, seed).uniform(dtype), share)
     factors = ops.select(kept, ops.div(1, ops.sub(1, share)), 0)
     return [ops.convert(ops.mul(ops.widen(x), factors), x.dtype), kept]

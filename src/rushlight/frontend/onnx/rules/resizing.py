@@ -108,7 +108,7 @@ def _by_scale(size: Size, scale: Value, node: Context) -> _Axis:
     count, factor, step = None, None, None
     if (known := node.state.concrete(scale)) is None:
         is_valid = ops.and_(ops.gt(scale, 0), ops.lt(scale, math.inf))
-        node.check(is_valid, ValueError, "a scale is not a positive number")
+        node.check(is_valid, RuntimeError, "a scale is not a positive number")
     elif not 0 < (number := float(known)) < math.inf:
         raise InvalidError(f"a scale is {number}, which is not a positive number")
     else:
@@ -274,7 +274,7 @@ def resize(
             continue
         if not sizes.known_le(1, axis.size):
             has_source = ops.or_(ops.gt(axis.size, 0), ops.eq(axis.count, 0))
-            node.check(has_source, ValueError, "an empty axis cannot be made longer")
+            node.check(has_source, RuntimeError, "an empty axis cannot be made longer")
         at = axis.coordinates(how, precision, span)
         if span:
             beyond = ops.or_(beyond, along(ops.or_(ops.lt(at, 0), ops.gt(at, axis.size - 1)), k))

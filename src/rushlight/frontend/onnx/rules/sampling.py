@@ -68,7 +68,7 @@ def _pooled(
         return ops.reduce(sample(lambda y: ops.unsqueeze(y, 3, 4), grid), combiner, [3, 4])
     # The samples are listed in one row, so that a large region costs the others nothing.
     for side in sides:
-        node.check(ops.le(side, _MOST_SAMPLES), ValueError, "a region is too large, or is NaN")
+        node.check(ops.le(side, _MOST_SAMPLES), RuntimeError, "a region is too large, or is NaN")
     height, width = (ops.convert(ops.maximum(side, 0), DType.i64) for side in sides)
     counts = ops.broadcast(mul(height, width), bins)
     total = node.define(ops.reduce(counts, "add", range(3)))

@@ -27,7 +27,7 @@ def _rows(span: Span, node: Context) -> Value:
         return x
     count = lengths.shape[0]
     each = x.shape[axis] // sizes.maximum(count, 1)
-    node.check(ops.eq(lengths, each), ValueError, "the tensors of a sequence differ in shape")
+    node.check(ops.eq(lengths, each), RuntimeError, "the tensors of a sequence differ in shape")
     x = ops.slice_axis(x, axis, 0, count * each)
     return ops.move_axes(ops.reshape(x, ops.replaced(x.shape, axis, count, each)), [axis], 0)
 

@@ -60,7 +60,7 @@ def arange(
 
 
 def _count(start: Value, limit: Value, delta: Value, node: Context) -> Size:
-    node.check(ops.ne(delta, 0), ValueError, "the step of a range is zero")
+    node.check(ops.ne(delta, 0), RuntimeError, "the step of a range is zero")
     step = node.state.concrete(delta)
     if step is not None and step == 0:
         raise InvalidError("the step is zero")

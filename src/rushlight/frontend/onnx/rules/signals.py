@@ -18,7 +18,7 @@ def _positive(x: Value, name: str, node: Context) -> Size:
     if sizes.known_le(size, 0):
         raise InvalidError(f"its {name} is {size}, which is not positive")
     if not sizes.known_le(1, size):
-        node.check(ops.gt(size, 0), ValueError, f"{name} is not positive")
+        node.check(ops.gt(size, 0), RuntimeError, f"{name} is not positive")
     return sizes.maximum(size, 1)
 
 
@@ -91,8 +91,8 @@ def stft(
         length = _positive(frame_length, "frame_length", node)
     elif frame_length:
         is_same = ops.eq(ops.convert(frame_length, DType.i64), length)
-        node.check(is_same, ValueError, "frame_length is not the window's length")
-    node.check(ops.le(length, x.shape[1]), ValueError, "the signal is shorter than a frame")
+        node.check(is_same, RuntimeError, "frame_length is not the window's length")
+    node.check(ops.le(length, x.shape[1]), RuntimeError, "the signal is shorter than a frame")
     frames = unfold(ops.widen(x), 1, (x.shape[1] - length) // step + 1, length, step)
     if window:
         frames = mul(frames, ops.widen(ops.shape_cast(window, [length])))
@@ -123,7 +123,7 @@ def mel_weight_matrix(
 
     for edge in map(bin_of, edges):
         is_heard = ops.and_(ops.ge(edge, 0), ops.le(edge, length // 2))
-        node.check(is_heard, ValueError, "an edge of the mel bands lies outside the spectrum")
+        node.check(is_heard, RuntimeError, "an edge of the mel bands lies outside the spectrum")
     low, high = (ops.log1p(div(x, _MEL_KNEE)) for x in edges)
     mels = add(
         mul(ops.convert(ops.iota([bands + 2]), DType.f64), div(sub(high, low), bands + 2)), low

@@ -114,7 +114,7 @@ def non_max_suppression(
         return ops.full((0, 3), 0, DType.i64)
     overlap = _scalar(iou_threshold) or ops.as_value(0, boxes.dtype)
     is_share = ops.and_(ops.ge(overlap, 0), ops.le(overlap, 1))
-    node.check(is_share, ValueError, "iou_threshold is not between 0 and 1")
+    node.check(is_share, RuntimeError, "iou_threshold is not between 0 and 1")
     candidates = _candidates(scores, _scalar(score_threshold), node)
     count, kept = _kept(scores.shape, candidates, corners, most, overlap)
     kept = _at(kept, ops.iota([node.define(count, 0, sizes.bounds(scores.type.count)[1])]))
