@@ -222,6 +222,18 @@ def test_attention_with_pytorchs_guard_against_nan_is_recognised(loop_programs):
     assert any(isinstance(x.nests[0], AttentionNest) for x in loop_programs[-1].steps)
 
 
+def test_the_phase_of_a_negative_constant_is_plus_pi():
+    text = """(float[n, 4, 1] x) => (y) {
+        f = DFT(x) re = Gather<axis=2>(f, o) im = Gather<axis=2>(f, l) q = Div(im, re) a = Atan(q)
+        up = Add(a, pi) down = Sub(a, pi) above = Greater(im, zero) left = Less(re, zero)
+        turned = Where(above, up, down) y = Where(left, turned, a) }"""
+    run = rushlight.export(
+        model_of(text, o=0, l=1, zero=np.float32(0), pi=np.float32(np.pi))
+    ).compile()
+    x = np.array([[-1, -1, -1, -1], [0, 1, 2, 4]], np.float32)
+    assert_same(run(x[..., None])["y"], np.angle(np.fft.fft(x) + 0j).astype(np.float32))
+
+
 def test_the_phase_of_an_empty_bin_is_no_nan():
     prelude = "f = DFT(x) re = Gather<axis=2>(f, o) im = Gather<axis=2>(f, l) q = Div(im, re)"
     model = outputs_of(

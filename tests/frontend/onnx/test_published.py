@@ -40,8 +40,9 @@ def test_the_quantised_minilm():
 
 def test_kokoro_on_both_sides_of_its_phases():
     """Its vocoder reads the phase of bins that hold only rounding errors, which no two runtimes
-    share. So it is compared up to that spectrum, and then from ONNX Runtime's spectrum on."""
-    model = onnx.load(FILES["kokoro"][0]())
+    share. So it is compared up to that spectrum, and then from ONNX Runtime's spectrum on.
+    The whole is compared with what a change in the last place does to ONNX Runtime."""
+    model, original = (onnx.load(FILES["kokoro"][0]()) for _ in range(2))
     calls, whole = feeds("kokoro", model), rushlight.export(model).compile()
     (stft,) = (x for x in model.graph.node if x.op_type == "STFT")
     model.graph.output.append(onnx.helper.make_empty_tensor_value_info(name := stft.output[0]))
@@ -53,5 +54,7 @@ def test_kokoro_on_both_sides_of_its_phases():
         ours = cut(**feed, **{name: spectrum})
         assert distance(ours["waveform"], waveform) < 1e-3
         assert distance(ours["ours"], spectrum) < 0.02  # Of the sine of a phase of many thousands.
-        (alone,) = whole(**feed).values()
-        assert alone.shape == waveform.shape and np.isfinite(alone).all()
+    feed, (waveform, _) = calls[0], expected[0]
+    nudged = feed | {"style": np.nextafter(feed["style"], np.float32(9))}
+    (own,) = by_onnx_runtime(original, nudged)
+    assert distance(*whole(**feed).values(), waveform) < 2 * distance(own, waveform)

@@ -49,7 +49,6 @@ for _name, _function in {
     "LessOrEqual": ops.le,
     "Greater": ops.gt,
     "GreaterOrEqual": ops.ge,
-    "Where": ops.select,
     "Sign": widened(_sign),
     "Reciprocal": lambda x: ops.div(1, x),
     "Relu": lambda x: ops.maximum(x, 0),
@@ -78,6 +77,18 @@ def atan(x: Value) -> Value:
     if x.op == Map("div") and all(map(_is_spectrum, x.operands)):
         x = ops.select(ops.and_(*(ops.eq(part, 0) for part in x.operands)), 0, x)
     return ops.pointwise("atan2", x, 1)
+
+
+@rule("Where")
+def where(condition: Value, a: Value, b: Value) -> Value:
+    """A phase on the negative axis is then turned by +π if `imaginary > 0`, and else by -π. In a
+    real signal's first and last bins, where that part is exactly 0, the source model had +π."""
+    is_turn = (a.op, b.op) == (Map("add"), Map("sub")) and a.operands[0] is b.operands[0]
+    if is_turn and a.operands[0].op == Map("atan2") and condition.op == Map("lt"):
+        zero, imaginary = condition.operands
+        if ops.uniform(zero) == 0 and _is_spectrum(imaginary):
+            condition = ops.le(zero, imaginary)
+    return ops.select(condition, a, b)
 
 
 @rule("Erf")
