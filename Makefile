@@ -55,8 +55,10 @@ test-windows: .venv/windows/installed
 	OMP_WAIT_POLICY=passive .ci/windows-python -m pytest -q $(or $(ARGS),@tests/windows.txt)
 	$(if $(ARGS),,$(BIN)/pytest -q -m wine tests/support/test_wine.py tests/program/test_object_file.py)
 
+# qemu 7.2 can abort if a process that has had threads come and go forks, so that test runs apart.
 test-arm: .venv/arm/installed
-	OMP_WAIT_POLICY=passive .ci/arm-python -m pytest -q -n auto --maxprocesses 8 $(or $(ARGS),@tests/arm.txt)
+	OMP_WAIT_POLICY=passive .ci/arm-python -m pytest -q -n auto --maxprocesses 8 $(or $(ARGS),@tests/arm.txt -k 'not forked')
+	$(if $(ARGS),,.ci/arm-python -m pytest -q @tests/arm.txt -k forked)
 
 conformance: $(VENV)/installed-dev $(TOSA)/installed .venv/mlir/installed
 	$(INTERPRET) PYTHONPATH=tests $(BIN)/python -m conformance $(ARGS)
