@@ -51,7 +51,7 @@ test-long: $(VENV)/installed-dev $(TOSA)/installed .venv/torch-mlir/installed
 	$(if $(ARGS),,$(BIN)/pytest -q tests/targets -k random --graphs 120)
 
 # Other platforms' builds of Python and PyTorch, under Wine and under qemu-user. See docs/versions.md.
-test-windows: .venv/windows/installed
+test-windows: .venv/wine/windows/installed
 	OMP_WAIT_POLICY=passive .ci/windows-python -m pytest -q $(or $(ARGS),@tests/windows.txt)
 	$(if $(ARGS),,$(BIN)/pytest -q -m wine tests/support/test_wine.py tests/program/test_object_file.py)
 
@@ -121,7 +121,7 @@ bench-onnx: $(VENV)/installed-bench
 bench-tasks: $(VENV)/installed-dev
 	$(BIN)/python benchmarks/tasks.py $(ARGS)
 
-bench-windows: .venv/windows/installed
+bench-windows: .venv/wine/windows/installed
 	$(BIN)/python benchmarks/windows.py .ci/windows-python $(ARGS)
 
 bench-sorting: $(VENV)/installed-dev $(TOSA)/installed
@@ -175,7 +175,8 @@ FOREIGN_INSTALL = $(BIN)/uv pip install --quiet --system-certs --python $(BIN)/p
 	--python-version 3.11 --python-platform $(1) --target $(@D)/$(2) --constraint constraints.txt \
 	--editable '.[generate,onnx]' onnxruntime expecttest hypothesis mpmath psutil pytest pytest-xdist torchao
 
-.venv/windows/installed: $(VENV)/installed-dev
+# It lies two levels down, since a python.exe takes the pyvenv.cfg of the folder above for its own.
+.venv/wine/windows/installed: $(VENV)/installed-dev
 	$(call APT_INSTALL,wine wine64 gcc-mingw-w64-x86-64-win32 lld)
 	$(call FOREIGN_PYTHON,win-64)
 	$(call FOREIGN_INSTALL,windows,Lib/site-packages) peft examples/iree_target
