@@ -27,10 +27,11 @@ class _Prepared(base.BackendRep):
 
     def __init__(self, model: Model, target: str | None) -> None:
         self._model, self._target = model, target
-        self._names = [x.name for x in declared_inputs(model)]
         self._fixed: dict[str, None] = {}
         self._variants: dict[tuple[Any, ...], Executable] = {}
         types = {x.name: x.type for x in declared_inputs(model)}
+        self._names, self._outputs = [*types], [x.name for x in model.proto.graph.output]
+        self._tuple = base.namedtupledict("Outputs", self._outputs)
         self._ranks = [name for name, x in types.items() if not x.tensor_type.HasField("shape")]
         if odd := [name for name, x in types.items() if not x.HasField("tensor_type")]:
             raise UnsupportedError(
@@ -62,8 +63,8 @@ class _Prepared(base.BackendRep):
                 self._variants.clear()
             self._fixed |= dict.fromkeys(fixed)
             run = self._variants[self._key(inputs)] = Program(snapshot).compile(self._target)
-        results, names = run(**inputs), [x.name for x in self._model.proto.graph.output]
-        return base.namedtupledict("Outputs", names)(*(results[x] for x in names))
+        results = run(**inputs)
+        return self._tuple(*(results[x] for x in self._outputs))
 
 
 def _refuse(options: Mapping[str, Any]) -> None:

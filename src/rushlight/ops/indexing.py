@@ -38,6 +38,16 @@ def coordinates(flat: Value, shape: Sequence[Size]) -> list[Value]:
     return [flat, *found] if shape else []
 
 
+def from_front(index: Value, size: Size) -> Value:
+    """An i64 index in which a negative one counts from the end, as one from the front."""
+    # The minimum shows that an index which fits in 32 bits still does.
+    return ops.select(ops.lt(index, 0), ops.add(ops.minimum(index, 0), size), index)
+
+
+def is_within(index: Value, size: Size) -> Value:
+    return ops.and_(ops.ge(index, 0), ops.lt(index, size))
+
+
 def along_axis(index: Value, axis: int) -> list[Value]:
     """One index for each axis: `index` for `axis`, and the element's own position for the rest."""
     return [index if k == axis else ops.iota(index.shape, k) for k in range(index.rank)]

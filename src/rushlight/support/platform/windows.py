@@ -99,12 +99,19 @@ def _writers(folder: Path) -> set[str] | None:
         _kernel.LocalFree(descriptor)
 
 
-def _require_movable(path: Path) -> None:
-    handle = _kernel.CreateFileW(
-        str(path), _DELETE, _SHARE_ALL, None, _winapi.OPEN_EXISTING, 0, None
+def _open(path: str | Path, access: int, disposition: int = _winapi.OPEN_EXISTING) -> int:
+    """A handle that denies others nothing. Before Python 3.13, _winapi's takes no Unicode name."""
+    name = os.fspath(path)
+    handle: int = _kernel.CreateFileW(
+        name, c_uint32(access), _SHARE_ALL, None, disposition, 0, None
     )
-    _checked(handle != -1, path)
-    _kernel.CloseHandle(c_void_p(handle))
+    if handle == -1:
+        error = ctypes.WinError(ctypes.get_last_error())
+        if error.errno == errno.ENOENT:  # In the words that `open` has for any other file.
+            error.strerror = os.strerror(errno.ENOENT)
+        error.filename = name
+        raise error
+    return handle
 
 
 def _replace(new: Path, path: Path, old: Path) -> None:
@@ -113,7 +120,8 @@ def _replace(new: Path, path: Path, old: Path) -> None:
     with contextlib.suppress(PermissionError):
         return os.replace(new, path)
     with signals.deferred():
-        _require_movable(new)  # If it is `new` that something holds, the old file stays.
+        # If it is `new` that something holds, this fails, and the old file stays.
+        _winapi.CloseHandle(_open(new, _DELETE))
         os.rename(path, old)
         try:
             os.replace(new, path)
@@ -211,14 +219,7 @@ class Windows(System):
         writes = flags & (os.O_WRONLY | os.O_RDWR)
         access = _winapi.GENERIC_READ | (_winapi.GENERIC_WRITE if writes else 0)
         disposition = 1 if flags & os.O_EXCL else _winapi.OPEN_EXISTING  # 1 is CREATE_NEW.
-        create = _kernel.CreateFileW  # Before Python 3.13, _winapi's takes no Unicode name.
-        handle = create(os.fspath(path), c_uint32(access), _SHARE_ALL, None, disposition, 0, None)
-        if handle == -1:
-            error = ctypes.WinError(ctypes.get_last_error())
-            if error.errno == errno.ENOENT:  # In the words that `open` has for any other file.
-                error.strerror = os.strerror(errno.ENOENT)
-            error.filename = os.fspath(path)
-            raise error
+        handle = _open(path, access, disposition)
         return msvcrt.open_osfhandle(handle, flags & ~(os.O_CREAT | os.O_EXCL))
 
     def lock(self, file: BinaryIO, wait: bool) -> None:

@@ -10,6 +10,7 @@ from rushlight.frontend.onnx.registry import Context, Datum, axis_in, one_of, ru
 from rushlight.frontend.onnx.tensors import InvalidError
 from rushlight.ir import DType, Shape, Size, Value, sizes
 from rushlight.ir.primitives import without
+from rushlight.ops.indexing import from_front, is_within
 
 _ENDLESS = (1 << 31) - 1
 """Exporters write a slice that goes to the end with the greatest int32 or int64."""
@@ -221,10 +222,8 @@ def checked(index: Value, size: Size, node: Context) -> Value:
     """An index as i64, counted from the front, with a check that it lies within `size`."""
     index = ops.convert(index, DType.i64)
     if (known := node.state.concrete(index)) is None or (known < 0).any():
-        index = ops.select(ops.lt(index, 0), ops.add(ops.minimum(index, 0), size), index)
-    node.check(
-        ops.and_(ops.ge(index, 0), ops.lt(index, size)), IndexError, "an index is out of range"
-    )
+        index = from_front(index, size)
+    node.check(is_within(index, size), IndexError, "an index is out of range")
     return index
 
 

@@ -10,7 +10,7 @@ from rushlight.frontend.torch.rules.registry import Checker, Definer, aten, rule
 from rushlight.ir import DType, Size, TensorType, Value, apply, sizes
 from rushlight.ir.composites import Sort
 from rushlight.ops import Operand
-from rushlight.ops.indexing import Reduction, along_axis, scatter_reduce
+from rushlight.ops.indexing import Reduction, along_axis, from_front, is_within, scatter_reduce
 from rushlight.ops.windows import take
 
 _REDUCTIONS: dict[str, Reduction] = {
@@ -35,10 +35,9 @@ def checked(
     """An index as i64, counted from the front, with a check that it lies within `size`."""
     index = ops.convert(index, DType.i64)
     if wraps:
-        # The minimum shows that an index which fits in 32 bits still does.
-        index = ops.select(ops.lt(index, 0), ops.add(ops.minimum(index, 0), size), index)
+        index = from_front(index, size)
     if check:
-        check(ops.and_(ops.ge(index, 0), ops.lt(index, size)), error, message)
+        check(is_within(index, size), error, message)
     return index
 
 
